@@ -1,0 +1,137 @@
+//! What the user asks for in `rpl_tables` and `rpl_fields`, checked against the table.
+
+use anyhow::{Context, Result, bail, ensure};
+use hubcap_model::{Affinity, Table, Value};
+use hubcap_session::{Definition, Field, Layout};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+/// A row of `rpl_tables` with its rows of `rpl_fields`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TableConfig {
+    pub table: String,
+    pub all_fields: bool,
+    pub fields: Vec<Field>,
+    pub natural_keys: bool,
+    /// A document header's field and its draft value.
+    pub document: Option<(String, Value)>,
+}
+
+/// A configuration as `install` resolved it. The triggers in the database were generated from this.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    pub layout: Layout,
+    pub all_fields: bool,
+    pub natural_keys: bool,
+    pub document: Option<(String, Value)>,
+    /// The field that each bit of the log stands for. It only grows, so entries stay readable across `install`s.
+    pub logged: Vec<String>,
+}
+
+/// Why `table` cannot be replicated, with the remedy.
+pub fn obstacle(table: &Table) -> Option<String> {
+    table.obstacle.clone().or_else(|| {
+        let remedy = "it has no usable key; give it a primary key, or a unique index on NOT NULL columns";
+        table.usable_key().is_none().then(|| remedy.to_owned())
+    })
+}
+
+impl TableConfig {
+    pub fn whole(table: &str) -> Self {
+        Self { table: table.to_owned(), all_fields: true, fields: Vec::new(), natural_keys: false, document: None }
+    }
+
+    /// Lists a field, if it is not listed yet.
+    pub fn field(&mut self, name: &str) -> &mut Field {
+        let known = self.fields.iter().position(|field| field.name.to_lowercase() == name.to_lowercase());
+        let at = known.unwrap_or_else(|| {
+            self.fields.push(Field { name: name.to_owned(), counter: false });
+            self.fields.len() - 1
+        });
+        &mut self.fields[at]
+    }
+
+    /// Takes over how the network merges this table, which must be the same on every node.
+    pub fn follow(&mut self, layout: &Layout, definition: &Definition) -> Result<()> {
+        for theirs in &layout.fields {
+            let is_listed = self.fields.iter().any(|ours| ours.name.to_lowercase() == theirs.name.to_lowercase());
+            if is_listed || (self.all_fields && (theirs.counter || !definition.all_fields)) {
+                let table = self.table.clone();
+                let ours = self.field(&theirs.name);
+                ensure!(
+                    theirs.counter || !ours.counter,
+                    "{table}.{} is a counter here but not in the network; make it one on the other nodes first",
+                    theirs.name
+                );
+                ours.counter = theirs.counter;
+            }
+        }
+        self.all_fields &= definition.all_fields;
+        self.natural_keys = definition.natural_keys;
+        self.document = self.document.take().or(definition.document.clone());
+        Ok(())
+    }
+
+    /// `previous` is the plan that the table's log was written under, if it has one.
+    pub fn resolve(&self, table: &Table, previous: Option<&Plan>) -> Result<Plan> {
+        let name = &table.name;
+        if let Some(obstacle) = obstacle(table) {
+            bail!("table {name} cannot be replicated: {obstacle}");
+        }
+        let key = table.usable_key().unwrap_or_default();
+        let find = |wanted: &str| {
+            let at = table.column_named(wanted).or(table.column_named(wanted.trim())).with_context(|| {
+                let names = table.columns.iter().map(|column| &column.name).join(", ");
+                format!("table {name} has no column {wanted}; its columns are {names}")
+            })?;
+            ensure!(
+                !table.columns[at].generated,
+                "{name}.{wanted} is generated, so each node computes it; leave it out"
+            );
+            Ok(at)
+        };
+        let mut counters = vec![self.all_fields.then_some(false); table.columns.len()];
+        for field in &self.fields {
+            let at = find(&field.name)?;
+            let column = &table.columns[at];
+            let can_count =
+                column.kind.is_number() || column.affinity.is_some_and(|affinity| affinity != Affinity::Text);
+            ensure!(
+                !field.counter || (can_count && !key.contains(&at)),
+                "{name}.{} cannot be a counter; only a number outside the key can",
+                column.name
+            );
+            counters[at] = Some(field.counter);
+        }
+        let mut document = None;
+        if let Some((field, draft)) = &self.document {
+            let at = find(field)?;
+            ensure!(
+                !key.contains(&at) && counters[at] != Some(true),
+                "{name}.{field} cannot be the doc_field; choose a column that is neither in the key nor a counter"
+            );
+            if let Err(misfit) = table.columns[at].fit(draft) {
+                bail!("the draft value {misfit}; name another as in --doc-header {name}.{field}=DRAFT");
+            }
+            counters[at] = Some(false);
+            document = Some((table.columns[at].name.clone(), draft.clone()));
+        }
+        let fields = table.columns.iter().enumerate().filter(|(at, column)| !key.contains(at) && !column.generated);
+        let fields = fields
+            .filter_map(|(at, column)| Some(Field { name: column.name.clone(), counter: counters[at]? }))
+            .collect_vec();
+        let key = key.iter().map(|at| table.columns[*at].name.clone()).collect_vec();
+        ensure!(
+            previous.is_none_or(|previous| previous.layout.key.len() == key.len()),
+            "the key of table {name} has changed; take the table out with --exclude, then add it again"
+        );
+        let known = previous.iter().flat_map(|previous| &previous.logged);
+        Ok(Plan {
+            logged: known.chain(fields.iter().map(|field| &field.name)).unique().cloned().collect(),
+            layout: Layout { table: name.clone(), key, fields },
+            all_fields: self.all_fields,
+            natural_keys: self.natural_keys,
+            document,
+        })
+    }
+}

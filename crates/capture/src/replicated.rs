@@ -1,0 +1,115 @@
+//! A plan bound to its table as that is now.
+
+use anyhow::{Context, Result, ensure};
+use hubcap_model::{Column, Dialect, Key, Table, Value, find_name};
+use hubcap_session::{Definition, Layout};
+
+use crate::Plan;
+
+/// A *field* is an index into `fields`. A *position* counts the key's columns first and the fields after them.
+#[derive(Clone, Debug)]
+pub struct Replicated {
+    /// Numbers the table's log and triggers.
+    pub id: u32,
+    pub table: Table,
+    /// Without the fields that the table has lost since `install`.
+    pub plan: Plan,
+    /// Indexes into `table.columns`, as is `fields`.
+    pub key: Vec<usize>,
+    pub fields: Vec<usize>,
+    pub counters: Vec<bool>,
+    pub document: Option<Document>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Document {
+    pub field: usize,
+    pub draft: Value,
+}
+
+impl Replicated {
+    pub fn bind(id: u32, mut plan: Plan, table: Table) -> Result<Self> {
+        let key = plan.layout.key.iter().map(|name| {
+            table.column_named(name).with_context(|| format!("table {} has lost its key column {name}", table.name))
+        });
+        let key = key.collect::<Result<_>>()?;
+        plan.layout.fields.retain(|field| table.column_named(&field.name).is_some());
+        let fields = plan.layout.fields.iter().filter_map(|field| table.column_named(&field.name)).collect();
+        let counters = plan.layout.fields.iter().map(|field| field.counter).collect();
+        let mut bound = Self { id, table, plan, key, fields, counters, document: None };
+        let document = bound.plan.document.as_ref();
+        bound.document =
+            document.and_then(|(name, draft)| Some(Document { field: bound.field_named(name)?, draft: draft.clone() }));
+        Ok(bound)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.table.name
+    }
+
+    pub fn field(&self, field: usize) -> &Column {
+        &self.table.columns[self.fields[field]]
+    }
+
+    pub fn field_named(&self, name: &str) -> Option<usize> {
+        find_name(self.plan.layout.fields.iter().map(|field| field.name.as_str()), name)
+    }
+
+    /// The key's columns and then the fields'.
+    pub fn columns(&self) -> impl Iterator<Item = usize> + Clone {
+        self.key.iter().chain(&self.fields).copied()
+    }
+
+    pub fn position_of(&self, column: usize) -> Option<usize> {
+        self.columns().position(|replicated| replicated == column)
+    }
+
+    /// The stored columns that stay on this node.
+    pub fn local_columns(&self) -> impl Iterator<Item = usize> {
+        (0..self.table.columns.len()).filter(|at| self.position_of(*at).is_none() && !self.table.columns[*at].generated)
+    }
+
+    /// Whether `row`, the fields of a document header, is a draft.
+    pub fn is_draft(&self, row: &[Value]) -> bool {
+        self.document.as_ref().is_some_and(|doc| self.field(doc.field).already_holds(&row[doc.field], &doc.draft))
+    }
+
+    /// Why this table cannot have a row under exactly `key`.
+    pub fn key_misfit(&self, key: &Key) -> Option<String> {
+        self.key.iter().zip(key.iter()).find_map(|(at, value)| {
+            let column = &self.table.columns[*at];
+            match column.fit(value) {
+                Err(misfit) => Some(misfit.to_string()),
+                Ok(fitted) => {
+                    let respelled = Key::from_iter([fitted?]);
+                    (respelled[0] != *value).then(|| format!("key {value} would become {respelled} in {}", column.name))
+                }
+            }
+        })
+    }
+
+    /// Where each field of another node's `layout` is here.
+    pub fn places_of(&self, layout: &Layout) -> Result<Vec<Option<usize>>> {
+        let lower = |names: &[String]| names.iter().map(|name| name.to_lowercase()).collect::<Vec<_>>();
+        ensure!(
+            lower(&layout.key) == lower(&self.plan.layout.key),
+            "table {} has the key ({}) here and ({}) on another node; give it the same key everywhere",
+            self.name(),
+            self.plan.layout.key.join(", "),
+            layout.key.join(", ")
+        );
+        let theirs = || layout.fields.iter().map(|field| field.name.as_str());
+        // A name must pick the same column from both sides, or `Total` and `total` would both land in one.
+        let place =
+            |(at, name)| self.field_named(name).filter(|ours| find_name(theirs(), &self.field(*ours).name) == Some(at));
+        if layout.fields == self.plan.layout.fields {
+            return Ok((0..self.fields.len()).map(Some).collect());
+        }
+        Ok(theirs().enumerate().map(place).collect())
+    }
+
+    pub fn definition(&self, dialect: Dialect) -> Definition {
+        let Plan { all_fields, natural_keys, document, .. } = self.plan.clone();
+        Definition { dialect, table: self.table.clone(), all_fields, natural_keys, document }
+    }
+}

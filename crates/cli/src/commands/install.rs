@@ -1,0 +1,105 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use hubcap_engine::Address;
+use hubcap_exchange::{InstallOptions, InstallReport, Selection};
+
+use crate::exit::Exit;
+use crate::output::{count, say};
+use crate::progress::Progress;
+
+/// Make a database a node, or regenerate a node's triggers; safe to repeat
+#[derive(clap::Args)]
+#[command(after_help = "\
+With no table flags, the tables are those in rpl_tables, or else the network's.
+
+Examples:
+  hubcap install shop1.db --hub hub.db --node shop1 --all --counter product.stock
+  hubcap install shop2.db --hub hub.db --node shop2
+  hubcap install shop1.db")]
+pub struct Install {
+    db: String,
+    /// The database that all nodes can reach; its tables, or its SQLite file, are created if absent
+    #[arg(long)]
+    hub: Option<String>,
+    /// This node's name in the network
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+    /// Replicate every table that can be
+    #[arg(long)]
+    all: bool,
+    /// Replicate these tables
+    #[arg(long = "table", value_name = "T", num_args = 1..)]
+    tables: Vec<String>,
+    /// Do not replicate these tables
+    #[arg(long, value_name = "T", num_args = 1..)]
+    exclude: Vec<String>,
+    /// Replicate only these columns of T, and its key
+    #[arg(long, value_name = "T=C1,C2")]
+    fields: Vec<String>,
+    /// Merge this column by adding up the nodes' differences
+    #[arg(long = "counter", value_name = "T.C")]
+    counters: Vec<String>,
+    /// T is a document header, and a draft while C is DRAFT (0 unless given)
+    #[arg(long = "doc-header", value_name = "T.C[=DRAFT]")]
+    doc_headers: Vec<String>,
+    /// Rows of T that two nodes insert with one key are one row, and merge like updates
+    #[arg(long, value_name = "T")]
+    natural_keys: Vec<String>,
+    /// Where session files go [default: DB-archive beside a file, else the user's data folder]
+    #[arg(long, value_name = "DIR")]
+    archive: Option<PathBuf>,
+    /// Print the SQL and change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl Install {
+    pub fn run(self) -> Result<Exit> {
+        let Self { db, hub, node, all, tables, exclude, fields, counters, doc_headers, natural_keys, archive, dry_run } =
+            self;
+        let selection = Selection { all, tables, exclude, fields, counters, doc_headers, natural_keys };
+        let options =
+            InstallOptions { hub: hub.as_deref().map(Address::parse).transpose()?, node, selection, archive, dry_run };
+        let report = hubcap_exchange::install(&Address::parse(&db)?, &options, Progress::new(false))?;
+        let lines = describe(&report);
+        if dry_run {
+            say!("-- A dry run: nothing was changed.");
+            for line in lines.iter().flat_map(|line| line.lines()) {
+                say!("-- {line}");
+            }
+            for statement in &report.script {
+                say!("\n{statement};");
+            }
+            return Ok(Exit::Done);
+        }
+        say!("{}", lines.join("\n"));
+        report.sync.map_or(Ok(Exit::Done), |sync| super::sync::conclude(sync, &db, false))
+    }
+}
+
+fn describe(report: &InstallReport) -> Vec<String> {
+    let role = match report {
+        InstallReport { is_founder: true, .. } => "founds a network and replicates",
+        InstallReport { is_new: true, .. } => "joins the network and replicates",
+        _ => "has fresh triggers and replicates",
+    };
+    let mut lines = vec![format!(
+        "Node {} {role} {}: {}",
+        report.node,
+        count(report.tables.len(), "table"),
+        report.tables.join(", ")
+    )];
+    let lists = [("Created", &report.created), ("No longer replicated", &report.removed)];
+    lines.extend(
+        lists
+            .iter()
+            .filter(|(_, names)| !names.is_empty())
+            .map(|(label, names)| format!("{label}: {}", names.join(", "))),
+    );
+    lines.extend(report.left_out.iter().map(|(table, why)| format!("Left out {table}: {why}")));
+    lines.extend(report.untranslated.iter().map(|part| format!("Not carried over to {part}")));
+    lines.extend(report.notes.iter().cloned());
+    lines.extend(report.archive.iter().map(|folder| format!("Session files go to {}", folder.display())));
+    lines
+}

@@ -1,0 +1,69 @@
+//! What a database holds, as far as replication cares.
+
+use hubcap_model::{Table, find_table};
+
+#[derive(Clone, Debug, Default)]
+pub struct Catalogue {
+    /// The application's tables.
+    pub tables: Vec<Table>,
+    /// Views and the like, each with what it is.
+    pub passed_over: Vec<(String, &'static str)>,
+    pub own_tables: Vec<Table>,
+    pub own_triggers: Vec<OwnTrigger>,
+    /// Where `rpl_*` tables live, on engines that have schemas.
+    pub schema: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct OwnTrigger {
+    pub name: String,
+    /// The table that it is on, quoted.
+    pub table: String,
+}
+
+impl OwnTrigger {
+    /// The capture that the trigger belongs to: our triggers are called `rpl_N_…`, perhaps after a sign that orders them.
+    pub fn capture_of(name: &str) -> Option<u32> {
+        name.trim_start_matches(['!', '~']).strip_prefix("rpl_")?.split_once('_')?.0.parse().ok()
+    }
+}
+
+impl Catalogue {
+    pub fn table(&self, name: &str) -> Option<&Table> {
+        find_table(&self.tables, name)
+    }
+
+    pub fn own_table(&self, name: &str) -> Option<&Table> {
+        find_table(&self.own_tables, name)
+    }
+
+    pub fn has_application_triggers(&self) -> bool {
+        self.tables.iter().any(|table| !table.triggers.is_empty())
+    }
+
+    pub(crate) fn add(&mut self, table: Table) {
+        if is_own_table(&table.name) { self.own_tables.push(table) } else { self.tables.push(table) }
+    }
+}
+
+/// An application may have an `rpl_…` table of its own, which `uninstall` must leave alone.
+pub fn is_own_table(name: &str) -> bool {
+    const STATE: [&str; 12] = [
+        "tables",
+        "fields",
+        "node",
+        "captures",
+        "databases",
+        "sessions",
+        "received",
+        "conflicts",
+        "held",
+        "blob",
+        "hub",
+        "hub_nodes",
+    ];
+    name.to_lowercase().strip_prefix("rpl_").is_some_and(|rest| {
+        let numbered = rest.strip_prefix("log_").or(rest.strip_prefix("undo_"));
+        STATE.contains(&rest) || numbered.is_some_and(|id| id.parse::<u32>().is_ok())
+    })
+}

@@ -1,0 +1,163 @@
+//! The contract that every engine keeps.
+
+use anyhow::Result;
+use hubcap_capture::log::Log;
+use hubcap_capture::sql::SqlFile;
+use hubcap_capture::{Replicated, Routine};
+use hubcap_model::{Dialect, Key, Table, Value};
+use hubcap_session::Definition;
+
+use crate::{Catalogue, Creation, OwnTrigger};
+
+pub type Row = Vec<Value>;
+
+/// Takes each row that is read, and may move its values out.
+pub type RowSink<'a> = &'a mut dyn FnMut(&mut [Value]) -> Result<()>;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Capabilities {
+    /// While a transaction of ours writes, nobody else does.
+    pub single_writer: bool,
+    /// No committed row can lack its parent.
+    pub enforces_foreign_keys: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transaction {
+    /// Every read sees one snapshot.
+    Read,
+    /// Every read sees one snapshot, and our own tables can be written.
+    Snapshot,
+    /// Every read sees all that is committed by then.
+    Write,
+    /// As `Write`, under the rules that the application's own edits meet.
+    Edit,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Filter<'a> {
+    All,
+    /// An integer column, and both bounds.
+    Between(usize, i64, i64),
+    /// Columns and the tuples that they may equal, by the engine's own comparison.
+    In(&'a [usize], &'a [&'a Key]),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lock {
+    None,
+    /// Locks the rows until the transaction ends, and leaves out those that someone else has locked.
+    Update,
+    Delete,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Select<'a> {
+    pub table: &'a Table,
+    pub columns: &'a [usize],
+    pub filter: Filter<'a>,
+    pub lock: Lock,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Verb {
+    Delete,
+    Update,
+    Insert,
+}
+
+/// Rows that are written alike. An update or delete finds its row by exactly the key, whatever the collation.
+#[derive(Clone, Copy, Debug)]
+pub struct Write<'a> {
+    pub table: &'a Table,
+    pub verb: Verb,
+    pub key: &'a [usize],
+    /// The columns to set. In an update they may be the key's own.
+    pub columns: &'a [usize],
+    /// Row after row: the key's values, then the columns'.
+    pub values: &'a [&'a Value],
+}
+
+impl Write<'_> {
+    pub fn rows(&self) -> std::slice::ChunksExact<'_, &Value> {
+        self.values.chunks_exact(self.key.len() + self.columns.len())
+    }
+}
+
+/// One connection. Errors hold a [`crate::DbError`]. Dropping it rolls back and gives up its locks.
+pub trait Database {
+    fn dialect(&self) -> Dialect;
+
+    fn capabilities(&self) -> Capabilities;
+
+    /// What the placeholders in `sql/common` stand for.
+    fn types(&self) -> SqlFile;
+
+    /// Keeps other runs of hubcap off this node until the connection ends, however it ends. Does not wait.
+    fn lock_run(&mut self) -> Result<()>;
+
+    fn begin(&mut self, transaction: Transaction) -> Result<()>;
+
+    /// Begins again if DDL has ended the transaction, as it does on MySQL.
+    fn begin_if_ended(&mut self, _transaction: Transaction) -> Result<()> {
+        Ok(())
+    }
+
+    /// On return the transaction is as durable as the database is set up to make it. After an error it may or may not
+    /// have committed.
+    fn commit(&mut self) -> Result<()>;
+
+    /// Does nothing outside a transaction.
+    fn rollback(&mut self) -> Result<()>;
+
+    /// Runs a statement without parameters, in which `?` is nothing special.
+    fn run(&mut self, sql: &str) -> Result<()>;
+
+    /// Runs one statement on our own tables, with a `?` for each parameter, and returns its rows.
+    fn query(&mut self, sql: &str, parameters: &[Value]) -> Result<Vec<Row>>;
+
+    fn has_table(&mut self, name: &str) -> Result<bool>;
+
+    fn catalogue(&mut self) -> Result<Catalogue>;
+
+    /// Streams rows in no particular order, except that a log that has an order is read in it.
+    fn select(&mut self, select: &Select<'_>, sink: RowSink<'_>) -> Result<()>;
+
+    /// Writes in bulk and returns how many rows it met. Foreign keys need hold only once all of `writes` are done.
+    /// After an error, roll back to a savepoint: some rows may have been written.
+    fn write(&mut self, writes: &[Write<'_>]) -> Result<usize>;
+
+    /// Deletes exactly the entries that this [`Transaction::Snapshot`] sees.
+    fn clear_log(&mut self, log: &Table) -> Result<()>;
+
+    /// Until [`Database::end_apply`], this connection's writes are not captured and wait only briefly for locks. The
+    /// application's triggers run, but what they do to the replicated columns of `tables` does not last.
+    fn begin_apply(&mut self, tables: &[Replicated], catalogue: &Catalogue) -> Result<()>;
+
+    fn end_apply(&mut self) -> Result<()>;
+
+    /// Statements that create a log, or give `existing` the columns that it lacks.
+    fn log_statements(&self, log: &Log, existing: Option<&Table>) -> Vec<String>;
+
+    /// The triggers that capture `table`, one of `tables`.
+    fn triggers(&self, table: &Replicated, log: &Log, tables: &[Replicated], catalogue: &Catalogue) -> Vec<Routine>;
+
+    /// Statements that drop `old` and create `new`, so that no write to `tables` slips between them.
+    fn replace_triggers(&self, tables: &[&Table], old: &[&OwnTrigger], new: &[Routine]) -> Vec<String>;
+
+    /// Statements that create other nodes' tables in this dialect. Nothing in a definition is taken as SQL.
+    fn creation(&mut self, definitions: &[&Definition], catalogue: &Catalogue) -> Result<Creation>;
+}
+
+impl dyn Database + '_ {
+    /// Commits if `work` succeeds, and rolls back if not.
+    pub fn transact<T>(&mut self, kind: Transaction, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.begin(kind)?;
+        let result = work(self).and_then(|value| self.commit().map(|()| value));
+        if result.is_err() {
+            // The first error is the one to report; a connection that cannot roll back is about to be dropped.
+            let _ = self.rollback();
+        }
+        result
+    }
+}

@@ -1,0 +1,201 @@
+//! Apply: merges downloaded sessions with the retained ones and writes each row once.
+//!
+//! A batch of sessions is one transaction, which also moves `rpl_databases`; that is what makes apply exactly-once.
+//! Within it:
+//!
+//! 1. `rekeys` moves the rows whose key changed.
+//! 2. Table by table, parents first, `merging` turns a chunk of changes into steps, `planning` turns steps into rows
+//!    to write, and `writing` writes them in the order that `parents` finds. Steps that cannot be written yet wait.
+//! 3. `deletes` removes rows, children first, or revives them.
+//! 4. The waiting steps are tried again, `swaps` unties unique values, and `documents` are posted.
+//!
+//! Whatever still waits is held.
+
+mod batch;
+mod deletes;
+mod documents;
+mod merging;
+mod parents;
+mod planning;
+mod rekeys;
+mod swaps;
+mod writing;
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+use std::rc::Rc;
+
+use anyhow::Result;
+use hubcap_engine::{Database, Lock, Row};
+use hubcap_model::{Key, Millis, SessionId};
+use hubcap_session::{Header, Trail};
+use itertools::Itertools;
+
+use crate::conflicts::Found;
+use crate::held::{Action, Waiting};
+use crate::history::{Reader, Recorded, Timeline, WholeHistory};
+use crate::rows::Rows;
+use crate::schema::Schema;
+use crate::store::Savepoint;
+use crate::{Observer, logs};
+pub use batch::Applied;
+use planning::{Current, Planned};
+
+/// Waiting steps are tried again at most this often. What needs more rounds is a chain of unique values, for `swaps`.
+const ROUNDS: usize = 4;
+
+struct Applying<'a> {
+    db: &'a mut dyn Database,
+    schema: &'a Schema,
+    observer: &'a dyn Observer,
+    /// The session that will carry what the application has done since the last pack.
+    next_session: SessionId,
+    now: Millis,
+    reader: Reader,
+    /// By table, as are the other lists here.
+    incoming: &'a [Timeline],
+    /// The retained sessions that an incoming one has not seen, and those that they have not seen.
+    nearby: &'a [Timeline],
+    whole_history: WholeHistory,
+    /// The incoming sessions, and those that held steps came from.
+    sessions: HashMap<SessionId, Rc<Header>>,
+    older_sessions: HashMap<SessionId, Rc<Header>>,
+    /// The table's rows are earlier versions of the incoming ones, because it is being adopted.
+    is_copy: Vec<bool>,
+    /// What the application has done since the last pack.
+    pending: Vec<HashMap<Key, Trail>>,
+    /// The keys that rows were moved to, and the rows as they were under the keys that they left.
+    moved: Vec<HashSet<Key>>,
+    vacated: Vec<HashMap<Key, Row>>,
+    /// Rows whose write makes the engine roll back the whole transaction, with its message.
+    poisoned: &'a HashMap<(usize, Key), String>,
+    is_posting: bool,
+    ledger: Ledger,
+}
+
+/// What must go back with the database to a savepoint.
+#[derive(Clone)]
+struct Ledger {
+    waiting: Waiting,
+    found: Vec<Found>,
+    /// Entries for the logs, which make revivals and moved children travel.
+    entries: Vec<Vec<Row>>,
+    revived: HashSet<(usize, Key)>,
+}
+
+impl Applying<'_> {
+    fn run(&mut self) -> Result<()> {
+        let (schema, incoming) = (self.schema, self.incoming);
+        (0..schema.tables.len()).try_for_each(|table| self.move_rows(table))?;
+        for group in &schema.groups {
+            for table in group.clone() {
+                let mut stream = incoming[table].stream();
+                while let Some(chunk) = stream.next_chunk(&self.reader, self.db)? {
+                    self.apply_chunk(table, &chunk)?;
+                    self.observer.advance(chunk.len());
+                }
+            }
+            // Rows of this group that waited for each other must be there before their children come.
+            if schema.children_of(group.start).next().is_some() {
+                self.retry(group.clone())?;
+            }
+        }
+        self.settle()?;
+        self.untie_unique_values()?;
+        self.post_documents()
+    }
+
+    fn apply_chunk(&mut self, table: usize, chunk: &[Recorded]) -> Result<()> {
+        let changes = chunk.chunk_by(|a, b| a.change.key == b.change.key).collect_vec();
+        let keys = changes.iter().map(|changes| &changes[0].change.key).collect_vec();
+        let nearby = self.reader.find(self.db, &self.nearby[table], &keys)?;
+        if self.write_unread(table, &keys, &changes, &nearby)? {
+            return Ok(());
+        }
+        let (mut rows, busy) = self.read_rows(table, &keys, Lock::Update)?;
+        let merged = self.merge_with_rows(table, &keys, &changes, nearby, &rows)?;
+        let mut planned = Vec::new();
+        for (at, steps) in merged.into_iter().enumerate() {
+            self.plan(table, keys[at], steps, Current::of(&mut rows, &busy, at), &mut planned);
+        }
+        self.write(planned).map(|_| ())
+    }
+
+    /// Writes a chunk without reading its rows first, if nothing is known that would need them. If the database then
+    /// shows otherwise, by a refusal, a missing row or an edit in the log, everything is taken back.
+    fn write_unread(
+        &mut self,
+        table: usize,
+        keys: &[&Key],
+        changes: &[&[Recorded]],
+        nearby: &[Vec<Recorded>],
+    ) -> Result<bool> {
+        let Some((planned, deferred, found)) = self.plan_unread(table, keys, changes, nearby) else { return Ok(false) };
+        let savepoint = Savepoint::set(self.db, "rpl_chunk")?;
+        let fates = self.try_write(&planned)?;
+        self.refresh_pending(table)?;
+        let fates = fates.filter(|_| !self.has_pending(table, keys));
+        savepoint.end(self.db, fates.is_some())?;
+        let Some(fates) = fates else { return Ok(false) };
+        self.ledger.found.extend(found);
+        deferred.into_iter().for_each(|(key, step)| self.ledger.waiting.push(table, key, step));
+        self.accept(planned, fates);
+        Ok(true)
+    }
+
+    fn has_pending(&self, table: usize, keys: &[&Key]) -> bool {
+        !self.pending[table].is_empty() && keys.iter().any(|key| self.pending[table].contains_key(key))
+    }
+
+    /// Called once the rows are locked: an edit that is not in the log by then comes after ours.
+    fn refresh_pending(&mut self, table: usize) -> Result<()> {
+        if !self.db.capabilities().single_writer {
+            self.pending[table] = logs::pending(self.db, &self.schema.logs[table])?;
+        }
+        Ok(())
+    }
+
+    /// Locks and reads rows. Also says which of them the application has locked.
+    fn read_rows(&mut self, table: usize, keys: &[&Key], lock: Lock) -> Result<(Rows, HashSet<usize>)> {
+        let replicated = &self.schema.tables[table];
+        let rows = Rows::whole(self.db, replicated, keys, lock)?;
+        let mut busy = HashSet::new();
+        if !self.db.capabilities().single_writer {
+            let (ats, absent): (Vec<_>, Vec<_>) = keys.iter().enumerate().filter(|(at, _)| !rows.has(*at)).unzip();
+            let unlocked = Rows::keys_only(self.db, replicated, &absent)?;
+            busy.extend(ats.into_iter().enumerate().filter(|(nth, _)| unlocked.has(*nth)).map(|(_, at)| at));
+        }
+        self.refresh_pending(table).map(|()| (rows, busy))
+    }
+
+    /// Tries the waiting steps of `tables` together, so that rows can wait for each other across tables. Says whether
+    /// any was written.
+    fn retry(&mut self, tables: Range<usize>) -> Result<bool> {
+        let mut planned: Vec<Planned> = Vec::new();
+        for table in tables {
+            let is_due = |step: &crate::held::Step| {
+                step.action != Action::Delete || self.schema.tables[table].document.is_some()
+            };
+            let keys = self.ledger.waiting.keys_with(table, is_due);
+            if !keys.is_empty() {
+                let (mut rows, busy) = self.read_rows(table, &keys.iter().collect_vec(), Lock::Update)?;
+                for (at, key) in keys.iter().enumerate() {
+                    let steps = self.ledger.waiting.take(table, key);
+                    self.plan(table, key, steps, Current::of(&mut rows, &busy, at), &mut planned);
+                }
+            }
+        }
+        self.write(planned)
+    }
+
+    fn settle(&mut self) -> Result<()> {
+        for _ in 0..ROUNDS {
+            // A parent must not seem to have children that are only about to leave it.
+            let has_written = self.retry(0..self.schema.tables.len())?;
+            if !(self.delete_rows()? || has_written) {
+                break;
+            }
+        }
+        Ok(())
+    }
+}

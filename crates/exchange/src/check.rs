@@ -1,0 +1,80 @@
+//! Check: what would replicate and what would not, without changing anything.
+
+use anyhow::{Context, Result};
+use hubcap_capture::TableConfig;
+use hubcap_engine::{Address, Database, Open};
+use hubcap_model::Table;
+use itertools::Itertools;
+
+use crate::node::{Identity, Node};
+use crate::{config, rows};
+
+#[derive(Debug, Default)]
+pub struct CheckReport {
+    /// The node's name, if the database is one.
+    pub node: Option<String>,
+    /// Each table that replicates or would, with how.
+    pub replicated: Vec<(String, String)>,
+    /// Each table or view that does not, with why.
+    pub passed_over: Vec<(String, String)>,
+    pub advice: Vec<String>,
+    /// What `install` or `sync` would stumble on.
+    pub problems: Vec<String>,
+}
+
+/// Why `table` cannot be replicated, by its definition or by its rows.
+pub fn obstacle(db: &mut dyn Database, table: &Table) -> Result<Option<String>> {
+    if let Some(obstacle) = hubcap_capture::obstacle(table) {
+        return Ok(Some(obstacle));
+    }
+    let nulls = rows::null_keys(db, table, &table.usable_key().unwrap_or_default())?;
+    Ok((nulls > 0).then(|| format!("{nulls} of its rows have NULL in the key; give them a key")))
+}
+
+pub fn check(address: &Address) -> Result<CheckReport> {
+    let mut db = address.open(Open::Existing).with_context(|| address.to_string())?;
+    let catalogue = db.catalogue().with_context(|| address.to_string())?;
+    let mut report =
+        CheckReport { node: Identity::read(&mut *db)?.map(|identity| identity.name), ..CheckReport::default() };
+    let listed = config::read(&mut *db, &catalogue).unwrap_or_else(|error| {
+        report.problems.push(format!("{error:#}"));
+        Vec::new()
+    });
+    let unknown = listed.iter().filter(|config| catalogue.table(&config.table).is_none());
+    report.problems.extend(unknown.map(|config| format!("rpl_tables names {}, which is no table here", config.table)));
+    for table in &catalogue.tables {
+        let name = table.name.clone();
+        let config = listed.iter().find(|config| config.table == name).cloned();
+        match (obstacle(&mut *db, table)?, config) {
+            (Some(obstacle), Some(_)) => report.problems.push(format!("table {name} cannot be replicated: {obstacle}")),
+            (Some(obstacle), None) => report.passed_over.push((name, obstacle)),
+            (None, None) if !listed.is_empty() => report.passed_over.push((name, "it is not in rpl_tables".to_owned())),
+            (None, config) => match config.unwrap_or_else(|| TableConfig::whole(&name)).resolve(table, None) {
+                Ok(plan) => report.replicated.push((name, describe(table, &plan))),
+                Err(error) => report.problems.push(format!("{error:#}")),
+            },
+        }
+    }
+    report.passed_over.extend(catalogue.passed_over.iter().map(|(name, what)| (name.clone(), format!("it is {what}"))));
+    if report.node.is_some() {
+        report
+            .problems
+            .extend(Node::open_to_read(address).map_or_else(|error| vec![format!("{error:#}")], |node| node.drift()));
+    }
+    Ok(report)
+}
+
+fn describe(table: &Table, plan: &hubcap_capture::Plan) -> String {
+    let layout = &plan.layout;
+    let travels = |name: &String| layout.key.contains(name) || layout.fields.iter().any(|field| field.name == *name);
+    let staying =
+        |generated| table.columns.iter().filter(move |column| !travels(&column.name) && column.generated == generated);
+    let lists = [
+        ("key", layout.key.iter().join(", ")),
+        ("counters", layout.fields.iter().filter(|field| field.counter).map(|field| &field.name).join(", ")),
+        ("document header by", plan.document.iter().map(|(field, _)| field).join("")),
+        ("kept local", staying(false).map(|column| &column.name).join(", ")),
+        ("generated, so left out", staying(true).map(|column| &column.name).join(", ")),
+    ];
+    lists.iter().filter(|(_, names)| !names.is_empty()).map(|(label, names)| format!("{label}: {names}")).join("; ")
+}

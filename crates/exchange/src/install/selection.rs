@@ -1,0 +1,164 @@
+//! Which tables to replicate and how: the flags, over `rpl_tables`, over what the network does.
+
+use std::rc::Rc;
+
+use anyhow::{Result, bail, ensure};
+use hubcap_capture::TableConfig;
+use hubcap_engine::{Catalogue, Database, is_own_table};
+use hubcap_model::find_name;
+use hubcap_session::{Definition, Header, Layout};
+use itertools::Itertools;
+
+use crate::config::{self, position, table_name};
+
+#[derive(Clone, Debug, Default)]
+pub struct Selection {
+    pub all: bool,
+    pub tables: Vec<String>,
+    pub exclude: Vec<String>,
+    /// `TABLE=COLUMN,COLUMN`
+    pub fields: Vec<String>,
+    /// `TABLE.COLUMN`
+    pub counters: Vec<String>,
+    /// `TABLE.COLUMN[=DRAFT]`
+    pub doc_headers: Vec<String>,
+    pub natural_keys: Vec<String>,
+}
+
+/// The tables that the network replicates, each with its first definition and its latest layout.
+#[derive(Default)]
+pub struct Published<'a>(pub Vec<(&'a Layout, &'a Definition)>);
+
+impl<'a> Published<'a> {
+    pub fn of(sessions: &'a [Rc<Header>]) -> Self {
+        let mut published = Self::default();
+        for table in sessions.iter().flat_map(|session| &session.tables) {
+            match (published.position(&table.layout.table), &table.definition) {
+                (Some(at), _) => published.0[at].0 = &table.layout,
+                (None, Some(definition)) if !is_own_table(&definition.table.name) => {
+                    published.0.push((&table.layout, definition))
+                }
+                (None, _) => {}
+            }
+        }
+        published
+    }
+
+    fn position(&self, name: &str) -> Option<usize> {
+        find_name(self.names(), name)
+    }
+
+    fn names(&self) -> impl Iterator<Item = &str> + Clone {
+        self.0.iter().map(|(_, definition)| definition.table.name.as_str())
+    }
+
+    pub fn get(&self, name: &str) -> Option<(&'a Layout, &'a Definition)> {
+        self.position(name).map(|at| self.0[at])
+    }
+}
+
+pub struct Chosen {
+    pub configs: Vec<TableConfig>,
+    /// Tables that `--all` could not take, with the reasons.
+    pub left_out: Vec<(String, String)>,
+}
+
+impl Selection {
+    /// `listed` is what `rpl_tables` has.
+    pub fn choose(
+        &self,
+        db: &mut dyn Database,
+        catalogue: &Catalogue,
+        listed: &[TableConfig],
+        published: &Published<'_>,
+        is_new: bool,
+    ) -> Result<Chosen> {
+        let mut chosen = Chosen { configs: listed.to_vec(), left_out: Vec::new() };
+        let known = |typed: &str| {
+            let name = table_name(catalogue, typed);
+            let name = match (catalogue.table(&name), published.get(&name)) {
+                (None, Some((_, definition))) => definition.table.name.clone(),
+                _ => name,
+            };
+            (catalogue.table(&name).is_some() || published.get(&name).is_some() || position(listed, &name).is_some())
+                .then_some(name)
+        };
+        let find = |typed: &str| known(typed).ok_or_else(|| unknown_table(catalogue, typed));
+        let excluded = self.exclude.iter().map(|typed| find(typed)).collect::<Result<Vec<_>>>()?;
+        if self.all {
+            for table in catalogue.tables.iter().filter(|table| !excluded.contains(&table.name)) {
+                match crate::check::obstacle(db, table)? {
+                    Some(obstacle) => chosen.left_out.push((table.name.clone(), obstacle)),
+                    None => _ = chosen.config(&table.name),
+                }
+            }
+        }
+        if is_new && (self.all || (self.tables.is_empty() && listed.is_empty())) {
+            published.names().filter_map(known).for_each(|name| _ = chosen.config(&name));
+        }
+        for typed in &self.tables {
+            chosen.config(&find(typed)?);
+        }
+        // Names may hold the separator too, so the split is the one that leaves a table's name on its left.
+        let split = |flag: &str, text: &str, separator: char, form: &str| {
+            ensure!(text.contains(separator), "{flag} {text}: write it as {form}");
+            let mut splits = text.rmatch_indices(separator).map(|(at, _)| (&text[..at], &text[at + 1..]));
+            let found = splits.clone().find_map(|(table, rest)| Some((known(table)?, rest.to_owned())));
+            found.ok_or_else(|| unknown_table(catalogue, splits.next_back().map_or(text, |(table, _)| table)))
+        };
+        for text in &self.fields {
+            let (table, fields) = split("--fields", text, '=', "TABLE=COLUMN,COLUMN")?;
+            let config = chosen.config(&table);
+            config.all_fields = false;
+            fields
+                .split(',')
+                .map(str::trim)
+                .filter(|field| !field.is_empty())
+                .for_each(|field| _ = config.field(field));
+        }
+        for text in &self.counters {
+            let (table, field) = split("--counter", text, '.', "TABLE.COLUMN")?;
+            chosen.config(&table).field(field.trim()).counter = true;
+        }
+        for text in &self.doc_headers {
+            let (table, rest) = split("--doc-header", text, '.', "TABLE.COLUMN or TABLE.COLUMN=DRAFT")?;
+            let (field, draft) =
+                rest.split_once('=').map_or((rest.as_str(), None), |(field, draft)| (field, Some(draft)));
+            chosen.config(&table).document = Some((field.trim().to_owned(), config::draft_value(draft)));
+        }
+        for typed in &self.natural_keys {
+            chosen.config(&find(typed)?).natural_keys = true;
+        }
+        chosen.configs.retain(|config| !excluded.contains(&config.table));
+        for config in &chosen.configs {
+            if catalogue.table(&config.table).is_none() && published.get(&config.table).is_none() {
+                bail!("rpl_tables: {}", unknown_table(catalogue, &config.table));
+            }
+        }
+        Ok(chosen)
+    }
+}
+
+impl Chosen {
+    fn config(&mut self, table: &str) -> &mut TableConfig {
+        let at = self.configs.iter().position(|config| config.table == table).unwrap_or_else(|| {
+            self.configs.push(TableConfig::whole(table));
+            self.configs.len() - 1
+        });
+        &mut self.configs[at]
+    }
+}
+
+fn unknown_table(catalogue: &Catalogue, typed: &str) -> anyhow::Error {
+    let is_meant = |name: &str| name.to_lowercase() == typed.trim().to_lowercase();
+    let namesakes = catalogue.tables.iter().map(|table| &table.name).filter(|name| is_meant(name)).collect_vec();
+    match catalogue.passed_over.iter().find(|(name, _)| is_meant(name)) {
+        Some((name, what)) => {
+            anyhow::anyhow!("{name} is {what}, which cannot be replicated; name the tables behind it")
+        }
+        None if namesakes.len() > 1 => {
+            anyhow::anyhow!("{typed} could be {}; type it in its exact case", namesakes.iter().join(" or "))
+        }
+        None => anyhow::anyhow!("there is no table {typed}; `hubcap check` lists the tables"),
+    }
+}

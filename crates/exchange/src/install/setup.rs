@@ -1,0 +1,169 @@
+//! The changes that `install` makes to a node's database.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, bail};
+use hubcap_capture::sql::{SqlFile, quote_table};
+use hubcap_capture::{Replicated, TableConfig, sql_file};
+use hubcap_engine::{Catalogue, Creation, Database, OwnTrigger, Transaction};
+use hubcap_model::find_name;
+use itertools::Itertools;
+
+use super::InstallReport;
+use super::selection::{Chosen, Published, Selection};
+use crate::node::{Capture, Identity, SQL, State};
+use crate::schema::Schema;
+use crate::{STATE_VERSION, check, config, conflicts, store};
+
+const TABLES: [SqlFile; 2] = [sql_file!("common/node_tables.sql"), crate::hub::TABLES[0]];
+
+pub struct Setup {
+    /// As it will be, with the tables that are yet to be created.
+    pub schema: Schema,
+    /// By capture id. Those that are in `rpl_captures` already are `kept`.
+    states: HashMap<u32, State>,
+    kept: Vec<u32>,
+    pub removed: Vec<Capture>,
+    listed: Vec<TableConfig>,
+    configs: Vec<TableConfig>,
+    creation: Creation,
+    pub left_out: Vec<(String, String)>,
+}
+
+impl Setup {
+    pub fn plan(db: &mut dyn Database, selection: &Selection, published: &Published<'_>, is_new: bool) -> Result<Self> {
+        let mut catalogue = db.catalogue()?;
+        let listed = config::read(db, &catalogue)?;
+        let Chosen { mut configs, left_out } = selection.choose(db, &catalogue, &listed, published, is_new)?;
+        let lacking = configs.iter().filter(|config| catalogue.table(&config.table).is_none());
+        let lacking =
+            lacking.filter_map(|config| published.get(&config.table)).map(|(_, definition)| definition).collect_vec();
+        let creation = db.creation(&lacking, &catalogue)?;
+        let mut captures = if is_new { Vec::new() } else { Capture::read_all(db)? };
+        let mut last_id = captures.iter().map(|capture| capture.id).max().unwrap_or(0);
+        let (mut tables, mut states, mut kept) = (Vec::new(), HashMap::new(), Vec::new());
+        for config in &mut configs {
+            let captured = find_name(captures.iter().map(|capture| capture.plan.layout.table.as_str()), &config.table);
+            let captured = captured.map(|at| captures.remove(at));
+            let existing = catalogue.table(&config.table);
+            if let (Some(table), None) = (existing, &captured)
+                && let Some(obstacle) = check::obstacle(db, table)?
+            {
+                bail!("table {} cannot be replicated: {obstacle}", table.name);
+            }
+            let table = existing
+                .or(hubcap_model::find_table(&creation.tables, &config.table))
+                .context("a table was not created")?;
+            let (id, state) = match (&captured, published.get(&config.table)) {
+                // A table that was dropped here is created and loaded again.
+                (Some(capture), _) if existing.is_none() => (capture.id, State::Adopt),
+                (Some(capture), _) => (capture.id, capture.state),
+                (None, known) => {
+                    known.map_or(Ok(()), |(layout, definition)| config.follow(layout, definition))?;
+                    last_id += 1;
+                    (last_id, if known.is_some() { State::Adopt } else { State::Publish })
+                }
+            };
+            let plan = config.resolve(table, captured.as_ref().map(|capture| &capture.plan))?;
+            tables.push(Replicated::bind(id, plan, table.clone())?);
+            states.insert(id, state);
+            kept.extend(captured.map(|capture| capture.id));
+        }
+        catalogue.tables.extend(creation.tables.iter().cloned());
+        Ok(Self {
+            schema: Schema::new(catalogue, tables),
+            states,
+            kept,
+            removed: captures,
+            listed,
+            configs,
+            creation,
+            left_out,
+        })
+    }
+
+    pub fn is_to_compare(&self, table: &Replicated) -> bool {
+        let is_created = self.creation.tables.iter().any(|created| created.name == table.name());
+        self.states[&table.id] == State::Adopt && !self.kept.contains(&table.id) && !is_created
+    }
+
+    pub fn report(&self, identity: &Identity, is_new: bool, is_founder: bool) -> InstallReport {
+        InstallReport {
+            node: identity.name.clone(),
+            is_new,
+            is_founder: is_founder && is_new,
+            tables: self.schema.tables.iter().map(|table| table.name().to_owned()).sorted().collect(),
+            created: self.creation.tables.iter().map(|table| table.name.clone()).collect(),
+            removed: self.removed.iter().map(|capture| capture.plan.layout.table.clone()).collect(),
+            left_out: self.left_out.clone(),
+            untranslated: self.creation.untranslated.clone(),
+            ..InstallReport::default()
+        }
+    }
+
+    pub fn script(&self, db: &mut dyn Database) -> Result<Vec<String>> {
+        Ok([self.table_statements(db)?, capture_statements(db, &self.schema.tables, &self.schema.catalogue)].concat())
+    }
+
+    fn table_statements(&self, db: &mut dyn Database) -> Result<Vec<String>> {
+        let (state, blobs) = (store::missing_tables(db, TABLES[0])?, store::missing_tables(db, TABLES[1])?);
+        Ok([state, blobs, config::missing_columns(db, &self.schema.catalogue), self.creation.statements.clone()]
+            .concat())
+    }
+
+    /// One transaction, where the engine allows. Where it does not, the row in `rpl_node` comes last and says it is done.
+    pub fn carry_out(&self, db: &mut dyn Database, identity: &Identity, is_new: bool) -> Result<()> {
+        db.transact(Transaction::Write, |db| {
+            let run = |db: &mut dyn Database, sql: &String| {
+                db.run(sql).with_context(|| sql.lines().next().unwrap_or_default().to_owned())
+            };
+            self.table_statements(db)?.iter().try_for_each(|sql| run(db, sql))?;
+            let catalogue = db.catalogue()?;
+            let bind = |table: &Replicated| {
+                let found = catalogue
+                    .table(table.name())
+                    .with_context(|| format!("table {} has just been dropped", table.name()))?;
+                Replicated::bind(table.id, table.plan.clone(), found.clone())
+            };
+            let tables = self.schema.tables.iter().map(bind).collect::<Result<Vec<_>>>()?;
+            capture_statements(db, &tables, &catalogue).iter().try_for_each(|sql| run(db, sql))?;
+
+            db.begin_if_ended(Transaction::Write)?;
+            config::write(db, &catalogue, &self.listed, &self.configs)?;
+            db.query(SQL.get("remove_captures"), &[])?;
+            for capture in &self.removed {
+                db.query(conflicts::SQL.get("release_table"), &[capture.plan.layout.table.as_str().into()])?;
+            }
+            for table in &tables {
+                let (state, plan) = (self.states[&table.id].name(), serde_json::to_string(&table.plan)?);
+                db.query(SQL.get("add_capture"), &[table.id.into(), table.name().into(), state.into(), plan.into()])?;
+            }
+            let Identity { network, origin, name, slot, hub, archive, .. } = identity.clone();
+            let place = [hub.into(), archive.map(|folder| folder.to_string_lossy().into_owned()).into()];
+            if !is_new {
+                return db.query(SQL.get("relocate"), &place).map(|_| ());
+            }
+            let row = [STATE_VERSION.into(), network.into(), origin.into(), name.into(), slot.into()];
+            db.query(SQL.get("identify"), &[&row[..], &place].concat()).map(|_| ())
+        })
+    }
+}
+
+/// Statements that leave exactly `tables` captured. With none, they remove every trigger and log.
+pub fn capture_statements(db: &dyn Database, tables: &[Replicated], catalogue: &Catalogue) -> Vec<String> {
+    let (mut statements, mut triggers) = (Vec::new(), Vec::new());
+    for table in tables {
+        let log = hubcap_capture::log::Log::of(table, catalogue.schema.as_deref());
+        statements.extend(db.log_statements(&log, catalogue.own_table(&log.table.name)));
+        triggers.extend(db.triggers(table, &log, tables, catalogue));
+    }
+    let old: Vec<&OwnTrigger> = catalogue.own_triggers.iter().collect();
+    statements.extend(db.replace_triggers(&tables.iter().map(|table| &table.table).collect_vec(), &old, &triggers));
+    let is_outdated = |name: &str| {
+        let id = name.rsplit_once('_').and_then(|(_, id)| id.parse::<u32>().ok());
+        id.is_some_and(|id| tables.iter().all(|table| table.id != id))
+    };
+    let outdated = catalogue.own_tables.iter().filter(|table| is_outdated(&table.name));
+    statements.extend(outdated.map(|table| format!("DROP TABLE {}", quote_table(db.dialect(), table))));
+    statements
+}

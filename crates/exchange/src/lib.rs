@@ -1,0 +1,39 @@
+//! Replication itself, written once against [`hubcap_engine::Database`].
+//!
+//! [`install`] makes a database a node. [`Node::sync`] then packs, archives, uploads, downloads and applies.
+
+mod apply;
+mod archive;
+mod check;
+mod config;
+mod conflicts;
+mod held;
+mod history;
+mod hub;
+mod install;
+mod logs;
+mod node;
+mod observer;
+mod pack;
+mod review;
+mod rows;
+mod schema;
+mod shelf;
+mod status;
+mod store;
+mod sync;
+mod uninstall;
+
+pub use archive::ReplayReport;
+pub use check::{CheckReport, check};
+pub use conflicts::OpenConflict;
+pub use held::{Action, Held, WaitKind};
+pub use install::{InstallOptions, InstallReport, Selection, install};
+pub use node::Node;
+pub use observer::{Observer, Unobserved};
+pub use status::{NodeStatus, Status, status};
+pub use sync::{Counts, SyncOptions, SyncReport, Tally};
+pub use uninstall::{UninstallReport, uninstall};
+
+/// The version of the `rpl_*` tables, on nodes and hubs.
+const STATE_VERSION: u32 = 1;

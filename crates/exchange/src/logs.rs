@@ -1,0 +1,52 @@
+//! Reading the tables' logs, and adding entries of our own.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use hubcap_capture::log::{Log, Logged};
+use hubcap_capture::sql::quote_table;
+use hubcap_engine::{Database, Filter, Lock, Row, Select, Verb, Write};
+use hubcap_model::Key;
+use hubcap_session::Trail;
+use itertools::Itertools;
+
+use crate::store::Columns;
+
+pub fn read(db: &mut dyn Database, log: &Log, mut found: impl FnMut(Logged) -> Result<()>) -> Result<()> {
+    let columns = (0..log.table.columns.len()).collect_vec();
+    let select = Select { table: &log.table, columns: &columns, filter: Filter::All, lock: Lock::None };
+    db.select(&select, &mut |row| log.read(row, &mut found))
+}
+
+/// What has been logged since the last pack.
+pub fn pending(db: &mut dyn Database, log: &Log) -> Result<HashMap<Key, Trail>> {
+    let mut trails = HashMap::<Key, Trail>::new();
+    read(db, log, |logged| {
+        if let Logged::Row(key, trail) = logged {
+            trails.entry(key).or_default().extend(trail);
+        }
+        Ok(())
+    })?;
+    Ok(trails)
+}
+
+/// Which of `logs` have entries.
+pub fn with_entries(db: &mut dyn Database, logs: &[Log]) -> Result<Vec<bool>> {
+    let mut found = Vec::new();
+    for logs in logs.chunks(500) {
+        let tests = logs.iter().map(|log| quote_table(db.dialect(), &log.table));
+        let tests = tests.map(|log| format!("CASE WHEN EXISTS (SELECT 1 FROM {log}) THEN 1 ELSE 0 END")).join(", ");
+        let row = crate::store::one_row(db, &format!("SELECT {tests}"), &[])?;
+        found.extend((0..logs.len()).map(|at| row.int::<i64>(at).is_ok_and(|flag| flag != 0)));
+    }
+    Ok(found)
+}
+
+/// `entries` come from [`Log::entry`].
+pub fn append(db: &mut dyn Database, log: &Log, entries: &[Row]) -> Result<()> {
+    if !entries.is_empty() {
+        let (columns, values) = ((0..log.table.columns.len()).collect_vec(), entries.iter().flatten().collect_vec());
+        db.write(&[Write { table: &log.table, verb: Verb::Insert, key: &[], columns: &columns, values: &values }])?;
+    }
+    Ok(())
+}

@@ -1,0 +1,235 @@
+//! One run: pack, archive, upload, download, apply.
+
+use std::ops::AddAssign;
+
+use anyhow::{Context, Result, ensure};
+use hubcap_engine::{Address, DbError, ErrorKind, Open, Transaction};
+use hubcap_model::{Millis, Seen, SessionId};
+use itertools::Itertools;
+
+use crate::apply::Applied;
+use crate::conflicts;
+use crate::hub::{Hub, Roster};
+use crate::node::{Node, SQL};
+use crate::shelf::{Shelf, Span, Transfer};
+use crate::store::{self, Columns};
+
+/// Clocks that differ by less than this are left alone: the link's delay is in the measurement too.
+const CLOCK_TOLERANCE: Millis = 2000;
+
+/// An idle sync writes to the node's database at most this often.
+const CONTACT_INTERVAL: Millis = 60_000;
+
+#[derive(Default)]
+pub struct SyncOptions {
+    /// Another address of the network's hub.
+    pub hub: Option<Address>,
+    pub offline: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub sessions: usize,
+    pub rows: usize,
+    pub bytes: usize,
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        *self = Self {
+            sessions: self.sessions + other.sessions,
+            rows: self.rows + other.rows,
+            bytes: self.bytes + other.bytes,
+        };
+    }
+}
+
+impl std::iter::Sum for Tally {
+    fn sum<I: Iterator<Item = Self>>(tallies: I) -> Self {
+        let mut sum = Self::default();
+        tallies.for_each(|tally| sum += tally);
+        sum
+    }
+}
+
+/// What waits on a node.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts {
+    pub held: usize,
+    /// Rows that wait only for the application to finish with them.
+    pub busy: usize,
+    pub conflicts: usize,
+    pub(crate) unsent_notes: usize,
+}
+
+#[derive(Debug, Default)]
+pub struct SyncReport {
+    pub packed: Tally,
+    pub uploaded: Tally,
+    pub downloaded: Tally,
+    pub applied: Tally,
+    pub new_conflicts: usize,
+    pub counts: Counts,
+    /// What a person should look at, besides held rows.
+    pub problems: Vec<String>,
+    /// The sessions that others wait for, for people.
+    pub missing: Vec<String>,
+    /// What went wrong with the hub or the archive. The rest of the run was done all the same.
+    pub failure: Option<anyhow::Error>,
+}
+
+impl Node {
+    pub fn sync(&mut self, options: &SyncOptions) -> Result<SyncReport> {
+        let mut report = SyncReport { problems: self.drift(), ..SyncReport::default() };
+        report.packed = self.pack(&mut report.problems)?;
+        let archived = self.archive();
+        let mut hub = None;
+        if !options.offline {
+            let exchanged = self.connect_hub(options.hub.as_ref()).and_then(|mut connected| {
+                let on_hub = self.exchange(&mut connected, &mut report).with_context(|| connected.context())?;
+                Ok((connected, on_hub))
+            });
+            hub = exchanged.map_err(|error| report.failure = Some(error)).ok();
+            self.catch_up(&mut report)?;
+        }
+        report.counts = self.counts()?;
+        let archived = archived.and_then(|_| self.archive());
+        let mut uploaded = None;
+        if let Some((mut hub, on_hub)) = hub {
+            let finished = self.upload(&mut hub, on_hub, &mut report).and_then(|last| {
+                uploaded = Some(last);
+                hub.heartbeat(self.identity.origin, &self.heads.seen(), &report.counts)
+            });
+            report.failure = finished.with_context(|| hub.context()).err();
+        }
+        self.mark_delivered(
+            archived.as_ref().ok().copied().flatten(),
+            uploaded.filter(|_| report.uploaded.sessions > 0 || report.packed.sessions > 0),
+        )?;
+        report.failure = archived.err().or(report.failure);
+        report.problems = report.problems.into_iter().unique().collect();
+        Ok(report)
+    }
+
+    /// Applies what is stored. Local edits that got in the way are packed, and the rows that waited for that applied.
+    pub(crate) fn catch_up(&mut self, report: &mut SyncReport) -> Result<()> {
+        for _ in 0..2 {
+            let Applied { tally, packed, new_conflicts, missing, names } = self.apply(&mut report.problems)?;
+            report.applied += tally;
+            report.packed += packed;
+            report.new_conflicts += new_conflicts;
+            let describe = |(first, last): (SessionId, u32)| {
+                let name = names.get(&first.origin).cloned().unwrap_or_else(|| self.name_of(first.origin));
+                if first.number == last {
+                    format!("session {last} of {name}")
+                } else {
+                    format!("sessions {} to {last} of {name}", first.number)
+                }
+            };
+            report.missing = missing.into_iter().map(describe).collect();
+            let counts = self.counts()?;
+            if counts.busy + counts.unsent_notes > 0 {
+                report.packed += self.pack(&mut report.problems)?;
+            }
+            if counts.busy == 0 {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn counts(&mut self) -> Result<Counts> {
+        let row = store::one_row(&mut *self.db, conflicts::SQL.get("counts"), &[])?;
+        Ok(Counts { held: row.int(0)?, busy: row.int(1)?, conflicts: row.int(2)?, unsent_notes: row.int(3)? })
+    }
+
+    /// The hub that this node knows may be away, as on a share that is not mounted. Another that is not there is a mistake.
+    pub(crate) fn connect_hub(&self, other: Option<&Address>) -> Result<Hub> {
+        let known = Address::parse(&self.identity.hub)?;
+        let address = other.unwrap_or(&known);
+        Hub::open(address, Open::Existing).map_err(|error| match ErrorKind::of(&error) {
+            ErrorKind::Missing if *address == known => {
+                DbError::new(ErrorKind::Unreachable, format!("{error:#}")).into()
+            }
+            _ => error,
+        })
+    }
+
+    /// Returns the last of this node's sessions that the hub has.
+    fn exchange(&mut self, hub: &mut Hub, report: &mut SyncReport) -> Result<u32> {
+        let roster = hub.roster(self.identity.origin)?;
+        let on_hub = self.check_standing(&roster)?;
+        self.note_contact(&roster)?;
+        let on_hub = self.upload(hub, on_hub, report)?;
+        let mut transfer = Transfer {
+            from: (&mut *hub.db, Shelf::Hub),
+            to: (&mut *self.db, Shelf::Retained),
+            network: self.identity.network,
+            observer: &*self.observer,
+            problems: &mut report.problems,
+        };
+        let name_of = |origin| {
+            roster
+                .members
+                .iter()
+                .find(|member| member.origin == origin)
+                .map_or(String::new(), |member| member.name.clone())
+        };
+        report.downloaded += transfer.run(&self.heads.seen(), &roster.heads(), &name_of)?;
+        Ok(on_hub)
+    }
+
+    /// The same session number with another hash is never taken for a duplicate.
+    pub(crate) fn check_standing(&mut self, roster: &Roster) -> Result<u32> {
+        let member = roster.member(&self.identity)?;
+        let last = SessionId { origin: member.origin, number: member.last_session };
+        let ours = Shelf::Retained.sealed(&mut *self.db, &[Span::header(last)])?.pop();
+        ensure!(
+            ours.map(|sealed| sealed.hash.to_string()) == member.last_hash,
+            "it has a session {} of {} that this database did not pack, so this is a copy or an old backup of that node. \
+             Nothing was exchanged; keep this database, and install a new one under another name",
+            last.number,
+            member.name
+        );
+        Ok(last.number)
+    }
+
+    fn note_contact(&mut self, roster: &Roster) -> Result<()> {
+        let offset =
+            Some(roster.now - store::now(&mut *self.db)?).filter(|offset| offset.abs() > CLOCK_TOLERANCE).unwrap_or(0);
+        let has_drifted = (offset - self.identity.clock_offset).abs() > CLOCK_TOLERANCE;
+        if has_drifted || self.identity.last_contact.is_none_or(|last| (roster.now - last).abs() > CONTACT_INTERVAL) {
+            self.db.query(SQL.get("contacted"), &[offset.into(), roster.now.into()])?;
+            (self.identity.clock_offset, self.identity.last_contact) = (offset, Some(roster.now));
+        }
+        Ok(())
+    }
+
+    /// Uploads this node's sessions after `on_hub`, and returns the last that the hub then has.
+    pub(crate) fn upload(&mut self, hub: &mut Hub, on_hub: u32, report: &mut SyncReport) -> Result<u32> {
+        let origin = self.identity.origin;
+        let through = |number| Seen::from_iter([SessionId { origin, number }]);
+        let mut transfer = Transfer {
+            from: (&mut *self.db, Shelf::Retained),
+            to: (&mut *hub.db, Shelf::Hub),
+            network: self.identity.network,
+            observer: &*self.observer,
+            problems: &mut report.problems,
+        };
+        let tally =
+            transfer.run(&through(on_hub), &through(self.heads.last_of(origin)), &|_| self.identity.name.clone())?;
+        report.uploaded += tally;
+        Ok(on_hub + u32::try_from(tally.sessions)?)
+    }
+
+    /// Both marks only spare work: an archive file can be written again, and the hub says for itself what it has.
+    pub(crate) fn mark_delivered(&mut self, archived: Option<u32>, uploaded: Option<u32>) -> Result<()> {
+        if archived.or(uploaded).is_none() {
+            return Ok(());
+        }
+        self.db.transact(Transaction::Write, |db| {
+            db.query(SQL.get("archived"), &[archived.unwrap_or(0).into()])?;
+            db.query(SQL.get("uploaded"), &[uploaded.unwrap_or(0).into()]).map(|_| ())
+        })
+    }
+}

@@ -1,0 +1,82 @@
+//! Uninstall: removes every trigger and `rpl_*` table, and leaves the data.
+
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use hubcap_capture::sql::quote_table;
+use hubcap_engine::{Address, Open, Transaction};
+use hubcap_model::Origin;
+
+use crate::hub::Hub;
+use crate::node::{Identity, Node};
+use crate::{Observer, SyncReport, install, shelf};
+
+const HUB_TABLES: [&str; 3] = ["rpl_hub", "rpl_hub_nodes", "rpl_blob"];
+
+#[derive(Debug, Default)]
+pub struct UninstallReport {
+    pub triggers: usize,
+    pub tables: usize,
+    /// The database is also the hub of other nodes, so the hub's tables stayed.
+    pub is_still_hub: bool,
+    /// Why the hub could not be given the last changes, and where their files are.
+    pub undelivered: Option<(anyhow::Error, Option<PathBuf>)>,
+    /// Rows from other nodes that were never written here.
+    pub held: usize,
+}
+
+/// A node first hands in its last changes and gives up its name, unless it is only a `copy` of the real node. `force`
+/// also removes a hub that other nodes still use.
+pub fn uninstall(address: &Address, copy: bool, force: bool, observer: Rc<dyn Observer>) -> Result<UninstallReport> {
+    let mut report = UninstallReport::default();
+    let open = || Hub::open(address, Open::Existing);
+    let identity = Identity::read(&mut *address.open(Open::Existing).with_context(|| address.to_string())?)?;
+    if identity.is_some() && !copy {
+        match Node::open(address, observer) {
+            Ok(mut node) => {
+                report.held = node.counts()?.held;
+                report.undelivered = node.leave().err().map(|error| (error, node.archive_folder().ok()));
+            }
+            Err(error) if hubcap_engine::ErrorKind::of(&error) == hubcap_engine::ErrorKind::Busy => return Err(error),
+            Err(error) => report.undelivered = Some((error, None)),
+        }
+    }
+    let mut own = open()?;
+    if identity.is_some() {
+        own.db.lock_run()?;
+    }
+    let ours = identity.map(|identity| identity.origin);
+    let members = own.find_roster(Origin(0))?.map(|roster| roster.members).unwrap_or_default();
+    report.is_still_hub =
+        !force && !copy && members.iter().any(|member| !member.departed && Some(member.origin) != ours);
+    own.db.transact(Transaction::Write, |db| {
+        let mut catalogue = db.catalogue()?;
+        catalogue.own_tables.retain(|table| !(report.is_still_hub && HUB_TABLES.contains(&table.name.as_str())));
+        (report.triggers, report.tables) = (catalogue.own_triggers.len(), catalogue.own_tables.len());
+        install::capture_statements(db, &[], &catalogue).iter().try_for_each(|sql| db.run(sql))?;
+        for table in &catalogue.own_tables {
+            db.run(&format!("DROP TABLE IF EXISTS {}", quote_table(db.dialect(), table)))?;
+        }
+        if report.is_still_hub {
+            db.query(shelf::SQL.get("clear_retained"), &[])?;
+        }
+        Ok(())
+    })?;
+    address.remove_lock();
+    Ok(report)
+}
+
+impl Node {
+    fn leave(&mut self) -> Result<()> {
+        self.pack(&mut Vec::new())?;
+        self.archive()?;
+        let mut hub = self.connect_hub(None)?;
+        let on_hub = hub
+            .roster(self.identity.origin)
+            .and_then(|roster| self.check_standing(&roster))
+            .with_context(|| hub.context())?;
+        self.upload(&mut hub, on_hub, &mut SyncReport::default())?;
+        hub.depart(self.identity.origin)
+    }
+}

@@ -1,0 +1,78 @@
+//! The plumbing under every stored byte: bincode for structures, zstd around them, SHA-256 over them.
+
+use std::fmt;
+use std::io::{Read, Write};
+
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+/// No blob or header is larger than this, before or after compression.
+pub const MAX_BLOB_BYTES: usize = 1 << 30;
+
+const ZSTD_LEVEL: i32 = 1;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hash(pub [u8; 32]);
+
+impl Hash {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self(Sha256::digest(bytes).into())
+    }
+}
+
+impl fmt::Display for Hash {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&hex::encode(self.0))
+    }
+}
+
+/// Sixteen hex digits that every node computes alike for the same `subject`.
+pub fn short_id(subject: &impl Serialize) -> String {
+    hex::encode(&Hash::of(&to_bytes(subject)).0[..8])
+}
+
+fn config() -> impl bincode::config::Config {
+    bincode::config::standard().with_limit::<MAX_BLOB_BYTES>()
+}
+
+pub fn to_bytes(value: &impl Serialize) -> Vec<u8> {
+    bincode::serde::encode_to_vec(value, config()).expect("plain data encodes")
+}
+
+pub fn from_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    let (value, used) = bincode::serde::decode_from_slice(bytes, config())?;
+    ensure!(used == bytes.len(), "bytes are left over");
+    Ok(value)
+}
+
+pub fn write_to(value: &impl Serialize, out: &mut impl Write) -> Result<()> {
+    bincode::serde::encode_into_std_write(value, out, config())?;
+    Ok(())
+}
+
+pub fn read_from<T: DeserializeOwned>(source: &mut impl Read) -> Result<T> {
+    Ok(bincode::serde::decode_from_std_read(source, config())?)
+}
+
+/// One zstd frame for each of `streams`. Streams that differ in kind compress better apart.
+pub fn compress<'a>(streams: impl IntoIterator<Item = &'a [u8]>) -> Result<Vec<u8>> {
+    let mut compressor = zstd::bulk::Compressor::new(ZSTD_LEVEL)?;
+    let (mut frames, mut total) = (Vec::new(), 0);
+    for stream in streams {
+        total += stream.len();
+        ensure!(total <= MAX_BLOB_BYTES, "a row is larger than the limit of {MAX_BLOB_BYTES} bytes");
+        frames.extend(compressor.compress(stream)?);
+    }
+    Ok(frames)
+}
+
+/// The frames' contents, joined.
+pub fn decompress(frames: &[u8]) -> Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(frames.len() * 4);
+    let decoder = zstd::stream::Decoder::with_buffer(frames)?;
+    decoder.take(MAX_BLOB_BYTES as u64 + 1).read_to_end(&mut bytes).context("it does not decompress")?;
+    ensure!(bytes.len() <= MAX_BLOB_BYTES, "it is larger than the limit of {MAX_BLOB_BYTES} bytes");
+    Ok(bytes)
+}

@@ -1,0 +1,17 @@
+//! Sessions without a database: folding a log into changes, the bytes that carry them, and the merge rule.
+
+pub mod archive;
+pub mod blob;
+mod change;
+pub mod codec;
+mod conflict;
+mod header;
+pub mod merge;
+mod sorter;
+mod trail;
+
+pub use change::{Cell, Change, Op};
+pub use conflict::{Conflict, Loss, Note};
+pub use header::*;
+pub use sorter::TrailSorter;
+pub use trail::Trail;

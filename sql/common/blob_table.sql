@@ -1,0 +1,10 @@
+-- name: rpl_blob
+-- Sessions, part by part. `holder` is the uploader on a hub, and 0 for what a node retains, so one database can be both.
+CREATE TABLE rpl_blob (
+  holder BIGINT NOT NULL,
+  origin BIGINT NOT NULL,
+  session_number BIGINT NOT NULL,
+  part INTEGER NOT NULL,
+  data {bytes} NOT NULL,
+  PRIMARY KEY (holder, origin, session_number, part)
+){options};

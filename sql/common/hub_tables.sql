@@ -1,0 +1,25 @@
+-- A hub's state. Each statement is named after the table that it creates.
+
+-- name: rpl_hub_nodes
+-- `last_session` moves in the transaction that stores that session's header.
+CREATE TABLE rpl_hub_nodes (
+  origin BIGINT NOT NULL PRIMARY KEY,
+  name {name} NOT NULL,
+  slot INTEGER NOT NULL UNIQUE,
+  engine {name} NOT NULL,
+  departed INTEGER NOT NULL DEFAULT 0,
+  last_session BIGINT NOT NULL DEFAULT 0,
+  last_hash {name},
+  last_contact BIGINT,
+  held BIGINT NOT NULL DEFAULT 0,
+  conflicts BIGINT NOT NULL DEFAULT 0,
+  seen {bytes}
+){options};
+
+-- name: rpl_hub
+-- One row, whose key decides between two nodes that found a network at once.
+CREATE TABLE rpl_hub (
+  id INTEGER NOT NULL PRIMARY KEY,
+  format_version INTEGER NOT NULL,
+  network BIGINT NOT NULL
+){options};

@@ -1,0 +1,81 @@
+-- name: identity
+SELECT format_version, network, origin, name, slot, hub, archive, clock_offset, last_contact FROM rpl_node;
+
+-- name: identify
+INSERT INTO rpl_node (format_version, network, origin, name, slot, hub, archive) VALUES (?, ?, ?, ?, ?, ?, ?);
+
+-- name: relocate
+UPDATE rpl_node SET hub = ?, archive = ?;
+
+-- name: contacted
+UPDATE rpl_node SET clock_offset = ?, last_contact = ?;
+
+-- name: now
+SELECT {now};
+
+-- name: captures
+SELECT id, state, resolved FROM rpl_captures ORDER BY id;
+
+-- name: add_capture
+INSERT INTO rpl_captures (id, table_name, state, resolved) VALUES (?, ?, ?, ?);
+
+-- name: remove_captures
+DELETE FROM rpl_captures;
+
+-- name: capture_is_live
+UPDATE rpl_captures SET state = 'live' WHERE id = ?;
+
+-- name: databases
+SELECT origin, name, last_session, last_hash FROM rpl_databases;
+
+-- name: add_database
+INSERT INTO rpl_databases (name, last_session, last_hash, origin) VALUES (?, ?, ?, ?);
+
+-- name: advance_database
+UPDATE rpl_databases SET name = ?, last_session = ?, last_hash = ? WHERE origin = ?;
+
+-- name: add_session
+INSERT INTO rpl_sessions (session_number, packed_at, highest_stamp, row_count, byte_count) VALUES (?, ?, ?, ?, ?);
+
+-- name: add_received
+INSERT INTO rpl_received (origin, session_number, applied_at, highest_stamp, row_count);
+
+-- name: stamped_since
+SELECT (SELECT origin FROM rpl_node), session_number FROM rpl_sessions WHERE highest_stamp >= ?
+UNION ALL SELECT origin, session_number FROM rpl_received WHERE highest_stamp >= ?;
+
+-- name: unarchived
+SELECT session_number FROM rpl_sessions WHERE archived = 0 ORDER BY session_number;
+
+-- name: archived
+UPDATE rpl_sessions SET archived = 1 WHERE archived = 0 AND session_number <= ?;
+
+-- name: not_uploaded
+SELECT COUNT(*) FROM rpl_sessions WHERE uploaded = 0;
+
+-- name: uploaded
+UPDATE rpl_sessions SET uploaded = 1 WHERE uploaded = 0 AND session_number <= ?;
+
+-- name: count
+SELECT COUNT(*) FROM {table};
+
+-- name: any_row
+SELECT 1 FROM {table} LIMIT 1;
+
+-- name: null_keys
+SELECT COUNT(*) FROM {table} WHERE {is_null};
+
+-- name: add_config_column
+ALTER TABLE {table} ADD COLUMN {column};
+
+-- name: forget_table
+DELETE FROM rpl_tables WHERE table_name = ?;
+
+-- name: forget_fields
+DELETE FROM rpl_fields WHERE table_name = ?;
+
+-- name: configure_table
+INSERT INTO rpl_tables (table_name, rpl_allfields, is_docheader, doc_field, doc_draft, natural_keys) VALUES (?, ?, ?, ?, ?, ?);
+
+-- name: configure_field
+INSERT INTO rpl_fields (table_name, field_name, merge) VALUES (?, ?, ?);

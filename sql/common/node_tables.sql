@@ -1,0 +1,109 @@
+-- A node's state. Each statement is named after the table that it creates. docs/configuration.md explains the first two.
+
+-- name: rpl_tables
+CREATE TABLE rpl_tables (
+  table_name {name} NOT NULL PRIMARY KEY,
+  rpl_allfields INTEGER DEFAULT 1,
+  is_docheader INTEGER DEFAULT 0,
+  doc_field {name},
+  doc_draft {name},
+  natural_keys INTEGER DEFAULT 0
+){options};
+
+-- name: rpl_fields
+CREATE TABLE rpl_fields (
+  table_name {name} NOT NULL,
+  field_name {name} NOT NULL,
+  merge {name} DEFAULT 'latest',
+  PRIMARY KEY (table_name, field_name)
+){options};
+
+-- name: rpl_node
+-- One row.
+CREATE TABLE rpl_node (
+  origin BIGINT NOT NULL PRIMARY KEY,
+  format_version INTEGER NOT NULL,
+  network BIGINT NOT NULL,
+  name {name} NOT NULL,
+  slot INTEGER NOT NULL,
+  hub {text} NOT NULL,
+  archive {text},
+  clock_offset BIGINT NOT NULL DEFAULT 0,
+  last_contact BIGINT
+){options};
+
+-- name: rpl_captures
+-- What the triggers were generated from. A table is in the state 'publish' or 'adopt' until it is 'live'.
+CREATE TABLE rpl_captures (
+  id INTEGER NOT NULL PRIMARY KEY,
+  table_name {name} NOT NULL,
+  state {name} NOT NULL,
+  resolved {text} NOT NULL
+){options};
+
+-- name: rpl_databases
+CREATE TABLE rpl_databases (
+  origin BIGINT NOT NULL PRIMARY KEY,
+  name {name} NOT NULL,
+  last_session BIGINT NOT NULL,
+  last_hash {name} NOT NULL
+){options};
+
+-- name: rpl_sessions
+CREATE TABLE rpl_sessions (
+  session_number BIGINT NOT NULL PRIMARY KEY,
+  packed_at BIGINT NOT NULL,
+  highest_stamp BIGINT NOT NULL,
+  row_count BIGINT NOT NULL,
+  byte_count BIGINT NOT NULL,
+  archived INTEGER NOT NULL DEFAULT 0,
+  uploaded INTEGER NOT NULL DEFAULT 0,
+  UNIQUE (highest_stamp, session_number),
+  UNIQUE (archived, session_number),
+  UNIQUE (uploaded, session_number)
+){options};
+
+-- name: rpl_received
+CREATE TABLE rpl_received (
+  origin BIGINT NOT NULL,
+  session_number BIGINT NOT NULL,
+  applied_at BIGINT NOT NULL,
+  highest_stamp BIGINT NOT NULL,
+  row_count BIGINT NOT NULL,
+  PRIMARY KEY (origin, session_number),
+  UNIQUE (highest_stamp, origin, session_number)
+){options};
+
+-- name: rpl_conflicts
+-- The text columns are for people, and cut long values. `data` has the conflict whole.
+CREATE TABLE rpl_conflicts (
+  id {name} NOT NULL PRIMARY KEY,
+  table_name {name} NOT NULL,
+  row_key {text} NOT NULL,
+  field_name {name},
+  kind {name} NOT NULL,
+  lost_value {text},
+  kept_value {text},
+  lost_node {name} NOT NULL,
+  kept_node {name} NOT NULL,
+  found_at BIGINT NOT NULL,
+  settled INTEGER NOT NULL,
+  unsent INTEGER NOT NULL,
+  data {bytes} NOT NULL,
+  UNIQUE (unsent, id),
+  UNIQUE (settled, id)
+){options};
+
+-- name: rpl_held
+CREATE TABLE rpl_held (
+  id {name} NOT NULL PRIMARY KEY,
+  table_name {name} NOT NULL,
+  row_key {text} NOT NULL,
+  operation {name} NOT NULL,
+  row_values {text} NOT NULL,
+  state {name} NOT NULL,
+  reason {text} NOT NULL,
+  from_node {name} NOT NULL,
+  held_at BIGINT NOT NULL,
+  data {bytes} NOT NULL
+){options};

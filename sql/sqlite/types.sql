@@ -1,0 +1,16 @@
+-- What the placeholders in sql/common stand for.
+
+-- name: name
+TEXT;
+
+-- name: text
+TEXT;
+
+-- name: bytes
+BLOB;
+
+-- name: options
+;
+
+-- name: now
+CAST((julianday('now') - 2440587.5) * 86400000 + 0.5 AS INTEGER);

@@ -1,0 +1,31 @@
+//! The demo and the walk-throughs run as written.
+
+use std::path::Path;
+use std::process::Command;
+
+use crate::harness::{Net, Run, command};
+
+crate::cases![the_demo_leaves_shops_to_play_with, two_shops];
+
+fn the_demo_leaves_shops_to_play_with(net: &mut Net) {
+    let run = |arguments: &[&str]| Run::of(command(net.dir.path(), arguments));
+    run(&["demo"]).expect(0).says("Green tea").says("1 conflict");
+    run(&["sync", "hubcap-demo/shop2.db"]).expect(0).says("nothing to do");
+    run(&["demo"]).expect(0).says("hubcap-demo-2");
+    run(&["demo", "hubcap-demo"]).expect(1).says("name another folder");
+}
+
+fn example(net: &Net, name: &str) -> Run {
+    let binaries = Path::new(env!("CARGO_BIN_EXE_hubcap")).parent().unwrap().to_owned();
+    let path =
+        std::env::join_paths([binaries].into_iter().chain(std::env::split_paths(&std::env::var_os("PATH").unwrap())));
+    let mut script = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples").join(name));
+    script.env("PATH", path.unwrap()).env("TMPDIR", net.dir.path());
+    Run::of(script).expect(0)
+}
+
+fn two_shops(net: &mut Net) {
+    example(net, "two-shops.sh")
+        .says("north: Tea|3.75|3\nsouth: Tea|3.75|3")
+        .says("north: Coffee|4.25|18\nsouth: Coffee|4.25|18");
+}

@@ -1,0 +1,291 @@
+//! Throwaway databases, the application's connection to them, and the binary.
+
+use std::cell::RefCell;
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use hubcap_engine::{Address, Database, Open, Row};
+use hubcap_model::{Dialect, Value};
+use itertools::Itertools;
+use tempfile::TempDir;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Engine {
+    pub name: &'static str,
+    pub dialect: Dialect,
+}
+
+impl Engine {
+    pub const SQLITE: Self = Self { name: "sqlite", dialect: Dialect::Sqlite };
+
+    /// The address of the server, for an account that may create databases.
+    pub fn server(&self) -> Option<String> {
+        std::env::var(format!("HUBCAP_TEST_{}", self.name.to_uppercase())).ok()
+    }
+
+    pub fn is_available(&self) -> bool {
+        self.dialect == Dialect::Sqlite || self.server().is_some()
+    }
+}
+
+/// A hub, and a folder for the nodes' files.
+pub struct Net {
+    pub engines: Vec<Engine>,
+    pub hub: Db,
+    nodes: usize,
+    pub dir: TempDir,
+}
+
+pub struct Db {
+    pub name: String,
+    pub address: String,
+    pub engine: Engine,
+    dir: PathBuf,
+    /// The application's connection, once it has one.
+    connection: RefCell<Option<Box<dyn Database>>>,
+}
+
+impl Net {
+    pub fn new(engines: &[Engine]) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        Self { engines: engines.to_vec(), hub: Db::new(engines[0], dir.path(), "hub"), nodes: 0, dir }
+    }
+
+    pub fn path(&self, name: &str) -> String {
+        self.dir.path().join(name).to_str().unwrap().to_owned()
+    }
+
+    /// An empty database that is not a node yet.
+    pub fn db(&mut self, name: &str) -> Db {
+        self.nodes += 1;
+        Db::new(self.engines[(self.nodes - 1) % self.engines.len()], self.dir.path(), name)
+    }
+
+    pub fn install(&self, db: &Db, flags: &[&str]) -> Run {
+        db.hubcap("install", &[&["--hub", &self.hub.address, "--node", &db.name], flags].concat())
+    }
+
+    /// Nodes `a`, `b`, … that each run `schema`. The first runs `rows` too and founds the network with `--all` and `flags`.
+    pub fn star<const N: usize>(&mut self, schema: &str, rows: &str, flags: &[&str]) -> [Db; N] {
+        std::array::from_fn(|nth| {
+            let db = self.db(&"abcdef"[nth..=nth]);
+            db.sql(schema);
+            if nth == 0 {
+                db.sql(rows);
+            }
+            self.install(&db, &if nth == 0 { [&["--all"], flags].concat() } else { Vec::new() }).expect(0);
+            db
+        })
+    }
+}
+
+impl Db {
+    fn new(engine: Engine, dir: &Path, name: &str) -> Self {
+        let address = dir.join(format!("{name}.db")).to_str().unwrap().to_owned();
+        Self { name: name.to_owned(), address, engine, dir: dir.to_owned(), connection: RefCell::new(None) }
+    }
+
+    /// Another connection of the application's.
+    pub fn connect(&self) -> Box<dyn Database> {
+        let mut db = Address::parse(&self.address).unwrap().open(Open::OrCreate).unwrap();
+        db.run("PRAGMA foreign_keys = ON; PRAGMA synchronous = OFF").unwrap();
+        db
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&mut dyn Database) -> T) -> T {
+        work(&mut **self.connection.borrow_mut().get_or_insert_with(|| self.connect()))
+    }
+
+    pub fn disconnect(&self) {
+        self.connection.take();
+    }
+
+    /// Spells the few things that engines spell differently.
+    pub fn in_dialect(&self, sql: &str) -> String {
+        let words = [("{auto}", "INTEGER PRIMARY KEY"), ("{blob}", "BLOB"), ("{timestamp}", "TIMESTAMP")];
+        words.iter().fold(sql.to_owned(), |sql, (placeholder, word)| sql.replace(placeholder, word))
+    }
+
+    pub fn try_sql(&self, sql: &str) -> anyhow::Result<()> {
+        if sql.trim().is_empty() { Ok(()) } else { self.with(|db| db.run(&self.in_dialect(sql))) }
+    }
+
+    #[track_caller]
+    pub fn sql(&self, sql: &str) {
+        if let Err(error) = self.try_sql(sql) {
+            panic!("{}: {error:#}\n{}", self.name, sql.chars().take(500).collect::<String>());
+        }
+    }
+
+    /// Creates one of the application's row triggers.
+    pub fn trigger(&self, name: &str, event: &str, table: &str, condition: &str, statement: &str) {
+        self.sql(&format!("CREATE TRIGGER {name} AFTER {event} ON {table} WHEN {condition} BEGIN {statement}; END"));
+    }
+
+    #[track_caller]
+    pub fn query(&self, sql: &str) -> Vec<Row> {
+        self.with(|db| db.query(sql, &[])).unwrap_or_else(|error| panic!("{}: {error:#}\n{sql}", self.name))
+    }
+
+    /// Rows as `1,tea; 2,NULL`.
+    #[track_caller]
+    pub fn rows(&self, sql: &str) -> String {
+        self.query(sql).iter().map(|row| row.iter().map(plain).join(",")).join("; ")
+    }
+
+    #[track_caller]
+    pub fn number(&self, sql: &str) -> i64 {
+        self.rows(sql).parse().unwrap()
+    }
+
+    pub fn logs(&self) -> Vec<String> {
+        self.query("SELECT id FROM rpl_captures").iter().map(|row| format!("rpl_log_{}", row[0])).collect()
+    }
+
+    /// Has the edits since the last pack be made by a clock that is off by `millis`.
+    pub fn skew(&self, millis: i64) {
+        self.logs().iter().for_each(|log| self.sql(&format!("UPDATE {log} SET logged_at = logged_at + {millis}")));
+    }
+
+    pub fn command(&self, verb: &str, flags: &[&str]) -> Command {
+        command(&self.dir, &[&[verb, &self.address], flags].concat())
+    }
+
+    pub fn hubcap(&self, verb: &str, flags: &[&str]) -> Run {
+        Run::of(self.command(verb, flags))
+    }
+
+    #[track_caller]
+    pub fn sync(&self) -> Run {
+        self.hubcap("sync", &[]).expect(0)
+    }
+
+    pub fn conflicts(&self) -> serde_json::Value {
+        self.hubcap("conflicts", &["--json"]).json()
+    }
+
+    /// The id of the only entry in the list `conflicts` or `held`.
+    #[track_caller]
+    pub fn only(&self, list: &str) -> String {
+        let listed = self.conflicts();
+        assert_eq!(listed[list].as_array().unwrap().len(), 1, "{listed:#}");
+        listed[list][0]["id"].as_str().unwrap().to_owned()
+    }
+
+    /// This node's session files, in order.
+    pub fn archive(&self) -> Vec<String> {
+        let files = walk(&self.dir)
+            .into_iter()
+            .filter(|path| path.file_name().unwrap().to_str().unwrap().starts_with(&format!("{}-0", self.name)));
+        files.map(|path| path.to_str().unwrap().to_owned()).sorted().collect()
+    }
+
+    /// Starts a command, and returns once it has stopped at `point`.
+    #[track_caller]
+    pub fn stop_at(&self, point: &str, verb: &str, flags: &[&str]) -> Stopped {
+        let mut command = self.command(verb, flags);
+        command.env("HUBCAP_FAILPOINT", point).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        let mut line = String::new();
+        BufReader::new(child.stderr.as_mut().unwrap()).read_line(&mut line).unwrap();
+        assert_eq!(line.trim(), format!("failpoint {point}"), "the point was not reached");
+        Stopped(child)
+    }
+}
+
+fn walk(dir: &Path) -> Vec<PathBuf> {
+    let entries = std::fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
+    entries.flat_map(|path| if path.is_dir() { walk(&path) } else { vec![path] }).collect()
+}
+
+/// A value without quotes, and a number without the zeros that only some engines keep.
+pub fn plain(value: &Value) -> String {
+    match value {
+        Value::Real(_) | Value::Decimal(_) => {
+            value.to_decimal().map_or_else(|| value.to_string(), |number| number.normalized().to_plain_string())
+        }
+        _ => value.as_str().map_or_else(|| value.to_string(), str::to_owned),
+    }
+}
+
+/// The binary, with `dir` for its home and its working folder.
+pub fn command(dir: &Path, arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_hubcap"));
+    command.args(arguments).current_dir(dir).env("HOME", dir).env_remove("XDG_DATA_HOME").env_remove("RUST_BACKTRACE");
+    command
+}
+
+pub struct Stopped(Child);
+
+impl Stopped {
+    pub fn resume(mut self) -> Run {
+        self.0.stdin.take().unwrap().write_all(b"\n").unwrap();
+        Run::from(self.0.wait_with_output().unwrap())
+    }
+
+    /// As `kill -9`.
+    pub fn kill(mut self) {
+        self.0.kill().unwrap();
+        self.0.wait().unwrap();
+    }
+}
+
+#[derive(Debug)]
+pub struct Run {
+    pub code: i32,
+    pub out: String,
+    pub err: String,
+}
+
+impl From<std::process::Output> for Run {
+    fn from(output: std::process::Output) -> Self {
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { code: output.status.code().unwrap_or(-1), out: text(output.stdout), err: text(output.stderr) }
+    }
+}
+
+impl Run {
+    pub fn of(mut command: Command) -> Self {
+        command.output().unwrap().into()
+    }
+
+    #[track_caller]
+    pub fn expect(self, code: i32) -> Self {
+        assert_eq!(self.code, code, "\n{}{}", self.out, self.err);
+        self
+    }
+
+    #[track_caller]
+    pub fn says(self, words: &str) -> Self {
+        assert!(self.out.contains(words) || self.err.contains(words), "{words:?} is not in:\n{}{}", self.out, self.err);
+        self
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> serde_json::Value {
+        serde_json::from_str(&self.out).unwrap_or_else(|error| panic!("{error}\n{}{}", self.out, self.err))
+    }
+}
+
+/// Syncs the nodes in turn until a whole round moves nothing, and returns their last exit statuses.
+#[track_caller]
+pub fn settle(nodes: &[&Db]) -> Vec<i32> {
+    for _ in 0..8 {
+        let runs = nodes.iter().map(|node| node.hubcap("sync", &[])).collect_vec();
+        assert!(runs.iter().all(|run| matches!(run.code, 0 | 3)), "{runs:#?}");
+        if runs.iter().all(|run| run.out.trim() == "nothing to do") {
+            return runs.iter().map(|run| run.code).collect();
+        }
+    }
+    panic!("the nodes keep sending sessions");
+}
+
+/// Settles the nodes. Then none may hold anything, and `query` must give `expected` on each.
+#[track_caller]
+pub fn converge(nodes: &[&Db], query: &str, expected: &str) {
+    for (node, code) in nodes.iter().zip(settle(nodes)) {
+        assert_eq!(code, 0, "{}: {}", node.name, node.hubcap("conflicts", &[]).out);
+        assert_eq!(node.rows(query), expected, "on {}", node.name);
+    }
+}

@@ -1,0 +1,55 @@
+//! Everything that needs a database or the binary. `tests/run` starts the servers and names them in the environment.
+
+mod conformance;
+mod examples;
+mod harness;
+mod samples;
+mod simulation;
+mod sqlite;
+
+use harness::{Engine, Net};
+use hubcap_model::Dialect;
+use libtest_mimic::{Arguments, Trial};
+
+pub type Case = (&'static str, fn(&mut Net));
+
+/// Lists functions as cases.
+#[macro_export]
+macro_rules! cases {
+    ($($name:ident),* $(,)?) => {
+        pub const CASES: &[$crate::Case] = &[$((stringify!($name), $name)),*];
+    };
+}
+
+/// An engine joins the conformance suite and the simulations with a line here.
+const ENGINES: &[Engine] = &[Engine::SQLITE];
+
+fn main() {
+    let mut trials = Vec::new();
+    for engine in ENGINES {
+        for cases in conformance::ALL.iter().chain([&simulation::CASES]) {
+            trials.extend(cases.iter().map(|case| trial(engine.name, &[*engine], case)));
+        }
+        let own = match engine.dialect {
+            Dialect::Sqlite => sqlite::ALL,
+            _ => &[],
+        };
+        trials.extend(own.iter().copied().flatten().map(|case| trial(engine.name, &[*engine], case)));
+    }
+    trials.extend(examples::CASES.iter().map(|case| trial("examples", &[Engine::SQLITE], case)));
+    trials.extend(samples::trials());
+    libtest_mimic::run(&Arguments::from_args(), trials).exit();
+}
+
+/// The first of `engines` is the hub's, and the nodes take them in turn.
+fn trial(group: &str, engines: &[Engine], &(name, case): &Case) -> Trial {
+    let absent = engines.iter().find(|engine| !engine.is_available());
+    let skipped = absent.map(|engine| format!(" (skipped: no {} server; use tests/run)", engine.name));
+    let engines = engines.to_vec();
+    let run = move || {
+        case(&mut Net::new(&engines));
+        Ok(())
+    };
+    Trial::test(format!("{group}::{name}{}", skipped.as_deref().unwrap_or_default()), run)
+        .with_ignored_flag(skipped.is_some())
+}

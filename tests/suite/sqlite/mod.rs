@@ -1,0 +1,6 @@
+//! What is particular to SQLite.
+
+mod capture;
+mod operating;
+
+pub const ALL: &[&[crate::Case]] = &[capture::CASES, operating::CASES];

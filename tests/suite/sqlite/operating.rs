@@ -1,0 +1,96 @@
+use std::fs;
+use std::path::Path;
+
+use crate::conformance::{ITEM, ITEMS, STOCK, TEA};
+use crate::harness::{Net, Run, command, converge};
+
+crate::cases![
+    an_absent_hub_is_caught_up_with_later,
+    a_mistyped_path_creates_nothing,
+    a_busy_database_is_waited_for_or_left_to_the_next_run,
+    a_copy_of_a_node_cannot_pass_for_it,
+    an_archive_that_cannot_be_written_is_caught_up_with,
+    wrong_usage_exits_with_2_and_help_has_examples,
+];
+
+fn an_absent_hub_is_caught_up_with_later(net: &mut Net) {
+    let [a, b] = net.star(ITEM, TEA, STOCK);
+    fs::rename(&net.hub.address, net.path("away")).unwrap();
+    a.sql("UPDATE item SET stock = stock - 1");
+    a.hubcap("sync", &[]).expect(4).says("packed 1 session");
+    assert_eq!(a.hubcap("status", &["--json"]).expect(4).json()["sessions_to_upload"], 1);
+    assert_eq!((a.archive().len(), Path::new(&net.hub.address).exists()), (2, false));
+    a.hubcap("sync", &["--hub", &net.path("away")]).expect(0);
+    fs::rename(net.path("away"), &net.hub.address).unwrap();
+    converge(&[&a, &b], ITEMS, "1,tea,3,9; 2,jam,5,19");
+}
+
+fn a_mistyped_path_creates_nothing(net: &mut Net) {
+    let [a] = net.star(ITEM, TEA, &[]);
+    let files = || fs::read_dir(net.dir.path()).unwrap().count();
+    let before = files();
+    for verb in ["sync", "status", "check", "conflicts", "uninstall"] {
+        Run::of(command(net.dir.path(), &[verb, "typo.db"])).expect(1).says("typo.db: there is no such file");
+    }
+    Run::of(command(net.dir.path(), &["install", "typo.db", "--hub", "new-hub.db", "--node", "x", "--all"])).expect(1);
+    a.hubcap("sync", &["--hub", "typo.db"]).expect(1).says("there is no such file");
+    a.hubcap("sync", &["--hub", &a.address]).expect(1).says("it is not a hub");
+    assert_eq!(files(), before);
+    fs::write(net.path("letter.txt"), "Dear customer, this is no database at all.".repeat(20)).unwrap();
+    Run::of(command(net.dir.path(), &["sync", "letter.txt"])).expect(1).says("not a database");
+}
+
+fn a_busy_database_is_waited_for_or_left_to_the_next_run(net: &mut Net) {
+    let [a, b] = net.star(ITEM, TEA, STOCK);
+    b.sql("PRAGMA journal_mode = WAL");
+    for node in [&a, &b] {
+        node.sql("UPDATE item SET stock = stock - 1; BEGIN EXCLUSIVE; UPDATE item SET stock = stock - 1");
+    }
+    let start =
+        || [&a, &b].map(|node| node.command("sync", &["--quiet"]).stderr(std::process::Stdio::null()).spawn().unwrap());
+    assert_eq!(start().map(|mut sync| sync.wait().unwrap().code()), [Some(4); 2]);
+    let waiting = start();
+    for node in [&a, &b] {
+        node.sql("COMMIT");
+    }
+    assert_eq!(waiting.map(|mut sync| sync.wait().unwrap().code()), [Some(0); 2]);
+    converge(&[&a, &b], ITEMS, "1,tea,3,6; 2,jam,5,16");
+}
+
+fn a_copy_of_a_node_cannot_pass_for_it(net: &mut Net) {
+    let [a, b] = net.star(ITEM, TEA, &[]);
+    let copy = net.db("copy");
+    fs::copy(&a.address, &copy.address).unwrap();
+    a.sql("UPDATE item SET price = 8 WHERE id = 1");
+    a.sync();
+    copy.sql("UPDATE item SET price = 9 WHERE id = 1");
+    copy.hubcap("sync", &[]).expect(1).says("a copy or an old backup");
+    b.sync();
+    b.hubcap("replay", &[&format!("{}-archive", copy.address)]).expect(1).says("a different session 2 of a");
+    copy.sql("UPDATE item SET price = 8 WHERE id = 1");
+    copy.hubcap("uninstall", &["--copy"]).expect(0);
+    net.install(&copy, &[]).expect(0);
+    converge(&[&a, &b, &copy], ITEMS, "1,tea,8,10; 2,jam,5,20");
+}
+
+fn an_archive_that_cannot_be_written_is_caught_up_with(net: &mut Net) {
+    let folder = net.path("files");
+    let [a, b] = net.star(ITEM, TEA, &["--archive", &folder]);
+    fs::rename(&folder, net.path("away")).unwrap();
+    fs::write(&folder, "in the way").unwrap();
+    a.sql("DELETE FROM item WHERE id = 2");
+    a.hubcap("sync", &[]).expect(1).says("cannot write to the archive").says("uploaded 1 session");
+    fs::remove_file(&folder).unwrap();
+    converge(&[&a, &b], ITEMS, "1,tea,3,10");
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+}
+
+fn wrong_usage_exits_with_2_and_help_has_examples(net: &mut Net) {
+    let run = |arguments: &[&str]| Run::of(command(net.dir.path(), arguments));
+    for arguments in [&[][..], &["sync"], &["sync", "a.db", "--ofline"], &["replay", "a.db"]] {
+        run(arguments).expect(2);
+    }
+    for verb in ["demo", "check", "install", "sync", "replay", "inspect", "status", "conflicts", "uninstall"] {
+        run(&[verb, "--help"]).expect(0).says("Example").says(&format!("  hubcap {verb}"));
+    }
+}
