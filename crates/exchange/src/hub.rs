@@ -29,6 +29,7 @@ pub struct Member {
     pub origin: Origin,
     pub name: String,
     pub slot: u32,
+    #[allow(dead_code)]
     pub engine: String,
     pub departed: bool,
     pub last_session: u32,

@@ -92,9 +92,13 @@ impl Workload for Shops {
                 "INSERT INTO line (id, tag, bill_id, bill_tag, quantity) SELECT {next}, {next}, id, tag, {quantity} FROM bill WHERE {bill}"
             )
         };
-        let roll = rng.random_range(0..20);
-        let sql = match roll {
-            0 => format!("INSERT INTO customer VALUES ({small}, {tag}, 'u{tag}', 0)"),
+        // A key that is deleted and inserted between two packs is one row, replaced; such a row has no single tag.
+        let is_fresh = |table: &str| {
+            let log = node.rows(&format!("SELECT id FROM rpl_captures WHERE table_name = '{table}'"));
+            node.query(&format!("SELECT 1 FROM rpl_log_{log} WHERE {small} IN (k0, p0)")).is_empty()
+        };
+        let sql = match rng.random_range(0..20) {
+            0 if is_fresh("customer") => format!("INSERT INTO customer VALUES ({small}, {tag}, 'u{tag}', 0)"),
             1 => format!("INSERT INTO customer VALUES ({tag}, {tag}, 'm{small}', 0)"),
             2 => set_email(customer, &format!("m{small}")),
             3 if customer != other => {
@@ -108,7 +112,7 @@ impl Workload for Shops {
                 "INSERT INTO bill (id, tag, customer_id) VALUES ({tag}, {tag}, {customer}); {}",
                 add_line(&format!("tag = {tag}"))
             ),
-            9 => format!(
+            9 if is_fresh("bill") => format!(
                 "INSERT INTO bill (id, tag, customer_id) VALUES ({small}, {tag}, {customer}); {}",
                 add_line(&format!("tag = {tag}"))
             ),
@@ -131,22 +135,22 @@ impl Workload for Shops {
 
     fn check(&self, nodes: &[Db]) {
         let held = |node: &Db| node.rows("SELECT table_name, row_key, operation, row_values, reason FROM rpl_held");
-        let story = || nodes.iter().map(|node| format!("\n{} holds {}", node.name, held(node))).join("");
+        nodes.iter().for_each(|node| trace(node, || format!("ends holding {}", held(node))));
         for node in nodes {
             let held = node.rows("SELECT row_values FROM rpl_held");
             let is_held = |tag: &&i64| held.split([',', ';']).any(|cell| cell.trim() == format!("tag={tag}"));
             let lost = self.living.difference(&tags(node)).filter(|tag| !is_held(tag)).copied().collect_vec();
-            assert!(lost.is_empty(), "{} lost the rows tagged {lost:?}{}", node.name, story());
+            assert!(lost.is_empty(), "{} lost the rows tagged {lost:?}", node.name);
             for (child, column, parent) in
                 [("bill", "customer_id", "customer"), ("line", "bill_id", "bill"), ("part", "parent", "part")]
             {
                 let orphans = node.rows(&format!(
                     "SELECT id FROM {child} WHERE {column} IS NOT NULL AND {column} NOT IN (SELECT id FROM {parent})"
                 ));
-                assert_eq!(orphans, "", "orphans in {child} on {}{}", node.name, story());
+                assert_eq!(orphans, "", "orphans in {child} on {}", node.name);
             }
             let strays = node.rows("SELECT l.id FROM line l JOIN bill b ON b.id = l.bill_id WHERE b.tag <> l.bill_tag");
-            assert_eq!(strays, "", "lines with another's bill on {}{}", node.name, story());
+            assert_eq!(strays, "", "lines with another's bill on {}", node.name);
             assert_eq!(
                 node.rows("SELECT sold, -units FROM register, stock"),
                 format!("{0},{0}", self.sold),
@@ -170,10 +174,9 @@ impl Workload for Shops {
                 };
                 assert!(
                     [a, b].iter().any(reported),
-                    "{} and {} differ in {table} {row:?}, unreported{}",
+                    "{} and {} differ in {table} {row:?}, unreported",
                     a.name,
-                    b.name,
-                    story()
+                    b.name
                 );
             }
         }

@@ -12,7 +12,7 @@ use itertools::Itertools;
 use super::writing::Poisoned;
 use super::{Applying, Ledger};
 use crate::conflicts::{self, Found};
-use crate::held::Waiting;
+use crate::held::{Action, Waiting};
 use crate::history::{Reader, Timeline, WholeHistory};
 use crate::node::{Head, Heads, Node, SQL, State};
 use crate::schema::Schema;
@@ -201,7 +201,7 @@ impl Node {
             waiting: Waiting::load(db, schema)?,
             found: notes(db, batch.sessions)?,
             entries: vec![Vec::new(); schema.tables.len()],
-            revived: HashSet::new(),
+            revived: HashSet::new(), markers: Vec::new(),
         };
         db.begin_apply(&schema.tables, &schema.catalogue)?;
         let mut applying = Applying {
@@ -254,6 +254,11 @@ impl Ledger {
         });
         conflicts::settle_revived(db, &revived)?;
         let new_conflicts = conflicts::record(db, heads, now, self.found)?;
+        for (table, key, marker) in self.markers {
+            if self.waiting.at(table, &key).iter().all(|step| step.action == Action::Insert) {
+                self.waiting.push(table, key, marker);
+            }
+        }
         self.waiting.save(db, schema, heads, now)?;
         schema.logs.iter().zip(&self.entries).try_for_each(|(log, entries)| logs::append(db, log, entries))?;
         Ok((new_conflicts, self.entries.iter().any(|entries| !entries.is_empty())))

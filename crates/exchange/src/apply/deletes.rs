@@ -122,6 +122,8 @@ impl Applying<'_> {
             other.has_rival = true;
             self.ledger.waiting.push(table, key.clone(), other);
         }
+        let marker = Step { birth: step.birth, ..Step::new(Action::Update, Vec::new(), step.source) };
+        self.ledger.markers.push((table, key.clone(), marker));
         self.ledger.waiting.push(table, key, Step { action: Action::Update, wait: None, ..step });
     }
 }

@@ -32,7 +32,7 @@ use hubcap_session::{Header, Trail};
 use itertools::Itertools;
 
 use crate::conflicts::Found;
-use crate::held::{Action, Waiting};
+use crate::held::{Action, Step, Waiting};
 use crate::history::{Reader, Recorded, Timeline, WholeHistory};
 use crate::rows::Rows;
 use crate::schema::Schema;
@@ -81,6 +81,8 @@ struct Ledger {
     /// Entries for the logs, which make revivals and moved children travel.
     entries: Vec<Vec<Row>>,
     revived: HashSet<(usize, Key)>,
+    /// Empty steps for the rows revived here, which tell the next pack which of its key's rows each one is.
+    markers: Vec<(usize, Key, Step)>,
 }
 
 impl Applying<'_> {
@@ -108,7 +110,13 @@ impl Applying<'_> {
     fn apply_chunk(&mut self, table: usize, chunk: &[Recorded]) -> Result<()> {
         let changes = chunk.chunk_by(|a, b| a.change.key == b.change.key).collect_vec();
         let keys = changes.iter().map(|changes| &changes[0].change.key).collect_vec();
-        let nearby = self.reader.find(self.db, &self.nearby[table], &keys)?;
+        let mut nearby = self.reader.find(self.db, &self.nearby[table], &keys)?;
+        for (retained, incoming) in nearby.iter_mut().zip(&changes) {
+            // What every incoming change has seen cannot beat any of them.
+            if retained.iter().all(|old| incoming.iter().all(|new| new.session.has_seen(old.session.id))) {
+                retained.clear();
+            }
+        }
         if self.write_unread(table, &keys, &changes, &nearby)? {
             return Ok(());
         }
@@ -173,7 +181,7 @@ impl Applying<'_> {
     fn retry(&mut self, tables: Range<usize>) -> Result<bool> {
         let mut planned: Vec<Planned> = Vec::new();
         for table in tables {
-            let is_due = |step: &crate::held::Step| {
+            let is_due = |step: &Step| {
                 step.action != Action::Delete || self.schema.tables[table].document.is_some()
             };
             let keys = self.ledger.waiting.keys_with(table, is_due);

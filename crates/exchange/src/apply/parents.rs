@@ -11,7 +11,7 @@ use hubcap_session::{Header, Op};
 use itertools::Itertools;
 
 use super::Applying;
-use super::planning::Planned;
+use super::planning::{BUSY, Planned};
 use super::writing::{Dependencies, Fates};
 use crate::held::{Action, Wait, WaitKind};
 use crate::rows;
@@ -48,6 +48,13 @@ impl Applying<'_> {
             }
             let parent = schema.parent_definition(link);
             let found = rows::matching(self.db, parent, &link.parent_columns, &referrers.keys().collect_vec(), &[])?;
+            if let Some((parent, _)) = link.parent.as_ref().filter(|_| link.refers_to_key && !referrers.is_empty()) {
+                self.refresh_pending(*parent)?;
+                // A row that the application has inserted since the pack is not the one that these children mean.
+                let is_new = |tuple: &Key| self.pending[*parent].get(tuple).is_some_and(|trail| trail.net_op(true) == Some(Op::Insert));
+                let children = referrers.iter().filter(|(tuple, _)| is_new(tuple)).flat_map(|(_, children)| children);
+                fates.extend(children.map(|child| (*child, Wait { kind: WaitKind::Busy, reason: BUSY.to_owned() })));
+            }
             for ((tuple, children), _) in referrers.iter().zip(found).filter(|(_, found)| found.is_empty()) {
                 let steps = link
                     .parent
@@ -91,7 +98,7 @@ impl Applying<'_> {
         let mut is_doubtful = referrers
             .iter()
             .map(|(tuple, children)| {
-                let has_waited = children.iter().any(|child| planned[*child].step.waits_for(WaitKind::Disputed));
+    let has_waited = children.iter().any(|child| planned[*child].step.wait.is_some());
                 has_waited
                     || self
                         .ledger

@@ -28,7 +28,9 @@ impl Packing<'_> {
                 self.meet_insert(table, change, &mut steps);
             }
             let is_absent = |step: &Step| step.action == Action::Insert;
-            if steps.iter().any(is_absent) && change.op != Op::Insert && change.birth.is_none() {
+            // Where a step deleted the row, the history alone no longer says which row this node had.
+            let is_ambiguous = steps.iter().any(|step| is_absent(step) || step.action == Action::Delete) || change.op == Op::Revive;
+            if is_ambiguous && !is_natural && change.op != Op::Insert && change.birth.is_none() {
                 let history =
                     KeyHistory::new(recorded.iter().map(|recorded| recorded.version(false)).collect(), is_natural);
                 let absent = steps
@@ -81,6 +83,7 @@ impl Packing<'_> {
         let value_of = |edit: &Edit| edit.applied_to(&Value::Null);
         match (change.op, step.action) {
             (Op::Delete, Action::Delete) => return false,
+            (Op::Delete, _) if step.edits.is_empty() => return false,
             (Op::Delete, _) => {
                 lose(
                     Loss::Row(step.edits.iter().map(|(field, edit)| (*field, value_of(edit))).collect()),

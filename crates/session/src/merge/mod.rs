@@ -40,15 +40,20 @@ impl Version<'_> {
     }
 }
 
-/// Whether several rows may share this key, which only all its retained changes can tell apart.
+/// Whether the versions at hand are too few. Where a contested row has come or gone, only all its retained changes tell
+/// which row each one means, and whether an older insert or delete still stands.
 pub fn needs_whole_history(versions: &[Version<'_>]) -> bool {
     let is_contested = || {
         let mut by_stamp = versions.to_vec();
         by_stamp.sort_by_key(Version::stamp);
         !is_sequence(&by_stamp)
     };
+    let is_in_doubt = |version: &Version<'_>| match version.change.op {
+        Op::Update => false,
+        op => op == Op::Insert || !version.incoming,
+    };
     versions.iter().any(|version| version.change.birth.is_some())
-        || (versions.len() > 1 && versions.iter().any(|version| version.change.op == Op::Insert) && is_contested())
+        || (versions.len() > 1 && versions.iter().any(is_in_doubt) && is_contested())
 }
 
 /// Whether each of the versions, which are in stamp order, has seen the one before it.

@@ -94,7 +94,7 @@ fn outcome(row: RowId, versions: &[Version<'_>], counters: &[bool]) -> Outcome {
     let is_born_here = presences().any(|version| version.change.op == Op::Insert);
     let existed = match presences().rfind(|version| !version.incoming) {
         Some(version) => version.change.op.creates(),
-        None => row == RowId::OLDEST && !presences().next().is_some_and(|first| first.change.op == Op::Insert),
+        None => row == RowId::OLDEST,
     };
     // An incoming insert can show that rows thought apart are one, so the row is then worked out afresh.
     let is_afresh = |creator: &&Version<'_>| {
