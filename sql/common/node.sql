@@ -1,14 +1,21 @@
 -- name: identity
-SELECT format_version, network, origin, name, slot, hub, archive, clock_offset, last_contact FROM rpl_node;
+SELECT format_version, network, origin, name, slot, hub, archive, clock_offset, last_contact, lane, keeps_to_blocks
+FROM rpl_node;
 
 -- name: identify
-INSERT INTO rpl_node (format_version, network, origin, name, slot, hub, archive) VALUES (?, ?, ?, ?, ?, ?, ?);
+INSERT INTO rpl_node (format_version, network, origin, name, slot, lane, hub, archive) VALUES (?, ?, ?, ?, ?, ?, ?, ?);
 
 -- name: relocate
 UPDATE rpl_node SET hub = ?, archive = ?;
 
 -- name: contacted
 UPDATE rpl_node SET clock_offset = ?, last_contact = ?;
+
+-- name: keep_to_blocks
+UPDATE rpl_node SET keeps_to_blocks = 1;
+
+-- name: highest
+SELECT MAX({column}) FROM {table} WHERE {column} >= {from} AND {column} < {to};
 
 -- name: now
 SELECT {now};
@@ -24,6 +31,12 @@ DELETE FROM rpl_captures;
 
 -- name: capture_is_live
 UPDATE rpl_captures SET state = 'live' WHERE id = ?;
+
+-- name: witnesses
+SELECT id, witness FROM rpl_captures WHERE witness IS NOT NULL;
+
+-- name: witness
+UPDATE rpl_captures SET witness = ? WHERE id = ?;
 
 -- name: databases
 SELECT origin, name, last_session, last_hash FROM rpl_databases;

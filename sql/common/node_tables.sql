@@ -26,6 +26,8 @@ CREATE TABLE rpl_node (
   network BIGINT NOT NULL,
   name {name} NOT NULL,
   slot INTEGER NOT NULL,
+  lane INTEGER,
+  keeps_to_blocks INTEGER NOT NULL DEFAULT 0,
   hub {text} NOT NULL,
   archive {text},
   clock_offset BIGINT NOT NULL DEFAULT 0,
@@ -38,7 +40,8 @@ CREATE TABLE rpl_captures (
   id INTEGER NOT NULL PRIMARY KEY,
   table_name {name} NOT NULL,
   state {name} NOT NULL,
-  resolved {text} NOT NULL
+  resolved {text} NOT NULL,
+  witness {bytes}
 ){options};
 
 -- name: rpl_databases

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use crate::harness::{Net, Run, command};
 
-crate::cases![the_demo_leaves_shops_to_play_with, two_shops];
+crate::cases![the_demo_leaves_shops_to_play_with, two_shops, accounting];
 
 fn the_demo_leaves_shops_to_play_with(net: &mut Net) {
     let run = |arguments: &[&str]| Run::of(command(net.dir.path(), arguments));
@@ -28,4 +28,10 @@ fn two_shops(net: &mut Net) {
     example(net, "two-shops.sh")
         .says("north: Tea|3.75|3\nsouth: Tea|3.75|3")
         .says("north: Coffee|4.25|18\nsouth: Coffee|4.25|18");
+}
+
+fn accounting(net: &mut Net) {
+    let run = example(net, "accounting.sh")
+        .says("north has 6 in stock; documents: typo, sale\nsouth has 6 in stock; documents: typo, sale");
+    run.says("north has 3 in stock; documents: corrected, sale\nsouth has 3 in stock; documents: corrected, sale");
 }

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::Mutex;
 
 use hubcap_engine::{Address, Database, Open, Row};
 use hubcap_model::{Dialect, Value};
@@ -18,6 +19,30 @@ pub struct Engine {
 
 impl Engine {
     pub const SQLITE: Self = Self { name: "sqlite", dialect: Dialect::Sqlite };
+    pub const POSTGRES: Self = Self { name: "postgres", dialect: Dialect::Postgres };
+    pub const POSTGRES_NEW: Self = Self { name: "postgres_new", dialect: Dialect::Postgres };
+    pub const MARIADB: Self = Self { name: "mariadb", dialect: Dialect::Mysql };
+    pub const MYSQL: Self = Self { name: "mysql", dialect: Dialect::Mysql };
+
+    /// A connection to one of the server's databases with every right.
+    pub fn admin(&self, database: Option<&str>) -> Box<dyn Database> {
+        let server = self.server().unwrap();
+        let address = database.map_or(server.clone(), |name| format!("{}/{name}", server.rsplit_once('/').unwrap().0));
+        Address::parse(&address).unwrap().open(Open::Existing).unwrap()
+    }
+
+    /// Makes sure that an account exists. Tests run side by side, so another may be creating it.
+    pub fn account(&self, name: &str, password: &str) {
+        static CREATING: Mutex<()> = Mutex::new(());
+        let _alone = CREATING.lock();
+        let sql = match self.dialect {
+            Dialect::Postgres => format!(
+                "DO $$ BEGIN CREATE ROLE {name} LOGIN PASSWORD '{password}'; EXCEPTION WHEN duplicate_object THEN END $$"
+            ),
+            _ => format!("CREATE USER IF NOT EXISTS {name}@localhost IDENTIFIED BY '{password}'"),
+        };
+        self.admin(None).run(&sql).unwrap();
+    }
 
     /// The address of the server, for an account that may create databases.
     pub fn server(&self) -> Option<String> {
@@ -59,7 +84,11 @@ impl Net {
     /// An empty database that is not a node yet.
     pub fn db(&mut self, name: &str) -> Db {
         self.nodes += 1;
-        Db::new(self.engines[(self.nodes - 1) % self.engines.len()], self.dir.path(), name)
+        self.db_on(self.engines[self.nodes % self.engines.len()], name)
+    }
+
+    pub fn db_on(&self, engine: Engine, name: &str) -> Db {
+        Db::new(engine, self.dir.path(), name)
     }
 
     pub fn install(&self, db: &Db, flags: &[&str]) -> Run {
@@ -81,15 +110,46 @@ impl Net {
 }
 
 impl Db {
+    /// On PostgreSQL the account owns the database and is no superuser.
     fn new(engine: Engine, dir: &Path, name: &str) -> Self {
-        let address = dir.join(format!("{name}.db")).to_str().unwrap().to_owned();
+        let mut address = dir.join(format!("{name}.db")).to_str().unwrap().to_owned();
+        if let Some(server) = engine.server() {
+            let database = format!("t_{:x}_{name}", rand::random::<u32>());
+            let mut options = "CHARACTER SET utf8mb4";
+            if engine.dialect == Dialect::Postgres {
+                engine.account("shop", "");
+                options = "OWNER shop STRATEGY FILE_COPY";
+            }
+            engine.admin(None).run(&format!("CREATE DATABASE {database} {options}")).unwrap();
+            address = format!("{}/{database}", server.rsplit_once('/').unwrap().0.replace("//postgres@", "//shop@"));
+        }
         Self { name: name.to_owned(), address, engine, dir: dir.to_owned(), connection: RefCell::new(None) }
+    }
+
+    /// The name of a server's database.
+    pub fn database(&self) -> &str {
+        self.address.rsplit_once('/').unwrap().1
+    }
+
+    pub fn port(&self) -> &str {
+        self.address.rsplit(['/', ':']).nth(1).unwrap()
+    }
+
+    /// The address for another account, which may be `name:password`.
+    pub fn address_for(&self, login: &str) -> String {
+        let (scheme, rest) = self.address.split_once("://").unwrap();
+        format!("{scheme}://{login}@{}", rest.split_once('@').unwrap().1)
     }
 
     /// Another connection of the application's.
     pub fn connect(&self) -> Box<dyn Database> {
         let mut db = Address::parse(&self.address).unwrap().open(Open::OrCreate).unwrap();
-        db.run("PRAGMA foreign_keys = ON; PRAGMA synchronous = OFF").unwrap();
+        let settings = match self.engine.dialect {
+            Dialect::Sqlite => "PRAGMA foreign_keys = ON; PRAGMA synchronous = OFF",
+            Dialect::Postgres => "SET TimeZone = 'America/St_Johns'",
+            _ => "SET sql_mode = CONCAT(@@sql_mode, ',ANSI_QUOTES'), auto_increment_increment = DEFAULT",
+        };
+        db.run(settings).unwrap();
         db
     }
 
@@ -103,8 +163,15 @@ impl Db {
 
     /// Spells the few things that engines spell differently.
     pub fn in_dialect(&self, sql: &str) -> String {
-        let words = [("{auto}", "INTEGER PRIMARY KEY"), ("{blob}", "BLOB"), ("{timestamp}", "TIMESTAMP")];
-        words.iter().fold(sql.to_owned(), |sql, (placeholder, word)| sql.replace(placeholder, word))
+        let words = match self.engine.dialect {
+            Dialect::Sqlite => ["INTEGER PRIMARY KEY", "INTEGER PRIMARY KEY", "BLOB", "TIMESTAMP"],
+            Dialect::Postgres => {
+                ["BIGINT GENERATED BY DEFAULT AS IDENTITY PRIMARY KEY", "SERIAL PRIMARY KEY", "BYTEA", "TIMESTAMP"]
+            }
+            _ => ["BIGINT AUTO_INCREMENT PRIMARY KEY", "INT AUTO_INCREMENT PRIMARY KEY", "LONGBLOB", "DATETIME(6)"],
+        };
+        let placeholders = ["{auto}", "{auto32}", "{blob}", "{timestamp}"];
+        placeholders.iter().zip(words).fold(sql.to_owned(), |sql, (placeholder, word)| sql.replace(placeholder, word))
     }
 
     pub fn try_sql(&self, sql: &str) -> anyhow::Result<()> {
@@ -120,7 +187,15 @@ impl Db {
 
     /// Creates one of the application's row triggers.
     pub fn trigger(&self, name: &str, event: &str, table: &str, condition: &str, statement: &str) {
-        self.sql(&format!("CREATE TRIGGER {name} AFTER {event} ON {table} WHEN {condition} BEGIN {statement}; END"));
+        let head = format!("CREATE TRIGGER {name} AFTER {event} ON {table} FOR EACH ROW");
+        self.sql(&match self.engine.dialect {
+            Dialect::Sqlite => format!("{head} WHEN {condition} BEGIN {statement}; END"),
+            Dialect::Postgres => format!(
+                "CREATE FUNCTION {name}() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {statement}; RETURN NULL; END $$;
+                 {head} WHEN ({condition}) EXECUTE FUNCTION {name}()"
+            ),
+            _ => format!("{head} IF {condition} THEN {statement}; END IF"),
+        });
     }
 
     #[track_caller]
@@ -191,6 +266,16 @@ impl Db {
         BufReader::new(child.stderr.as_mut().unwrap()).read_line(&mut line).unwrap();
         assert_eq!(line.trim(), format!("failpoint {point}"), "the point was not reached");
         Stopped(child)
+    }
+}
+
+impl Drop for Db {
+    fn drop(&mut self) {
+        self.disconnect();
+        if self.engine.dialect != Dialect::Sqlite && !std::thread::panicking() {
+            let force = if self.engine.dialect == Dialect::Postgres { "WITH (FORCE)" } else { "" };
+            self.engine.admin(None).run(&format!("DROP DATABASE {} {force}", self.database())).unwrap();
+        }
     }
 }
 

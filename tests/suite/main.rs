@@ -4,6 +4,7 @@ mod conformance;
 mod examples;
 mod harness;
 mod samples;
+mod servers;
 mod simulation;
 mod sqlite;
 
@@ -22,7 +23,10 @@ macro_rules! cases {
 }
 
 /// An engine joins the conformance suite and the simulations with a line here.
-const ENGINES: &[Engine] = &[Engine::SQLITE];
+const ENGINES: &[Engine] = &[Engine::SQLITE, Engine::POSTGRES, Engine::POSTGRES_NEW, Engine::MARIADB, Engine::MYSQL];
+
+/// The hub is on PostgreSQL, and the nodes are on MariaDB, SQLite and PostgreSQL in turn.
+const MIXED: &[Engine] = &[Engine::POSTGRES, Engine::MARIADB, Engine::SQLITE];
 
 fn main() {
     let mut trials = Vec::new();
@@ -32,16 +36,21 @@ fn main() {
         }
         let own = match engine.dialect {
             Dialect::Sqlite => sqlite::ALL,
-            _ => &[],
+            Dialect::Postgres => &[servers::CASES, servers::connections::CASES, servers::postgres::CASES],
+            _ => &[servers::CASES, servers::connections::CASES, servers::mysql::CASES],
         };
         trials.extend(own.iter().copied().flatten().map(|case| trial(engine.name, &[*engine], case)));
     }
+    trials.extend(
+        conformance::ALL.iter().chain([&simulation::CASES]).copied().flatten().map(|case| trial("mixed", MIXED, case)),
+    );
+    trials.extend(servers::mixed::CASES.iter().map(|case| trial("mixed", MIXED, case)));
     trials.extend(examples::CASES.iter().map(|case| trial("examples", &[Engine::SQLITE], case)));
     trials.extend(samples::trials());
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }
 
-/// The first of `engines` is the hub's, and the nodes take them in turn.
+/// The first of `engines` is the hub's, and the nodes take them in turn from the second.
 fn trial(group: &str, engines: &[Engine], &(name, case): &Case) -> Trial {
     let absent = engines.iter().find(|engine| !engine.is_available());
     let skipped = absent.map(|engine| format!(" (skipped: no {} server; use tests/run)", engine.name));

@@ -1,8 +1,11 @@
 //! Public sample databases. They are read from `../shared/data`, or from `HUBCAP_TEST_DATA`, and skipped without it.
 
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 
 use hubcap_engine::{Filter, Lock, Select};
+use hubcap_model::Dialect;
 use itertools::Itertools;
 use libtest_mimic::Trial;
 
@@ -14,8 +17,18 @@ fn data() -> PathBuf {
 }
 
 pub fn trials() -> Vec<Trial> {
-    let cases: &[(&str, &[Engine], crate::Case)] =
-        &[("sqlite", &[Engine::SQLITE], ("chinook_on_three_nodes", chinook_on_three_nodes))];
+    let (sqlite, postgres, mariadb) = (Engine::SQLITE, Engine::POSTGRES, Engine::MARIADB);
+    let moved: crate::Case = ("chinook_moves_from_postgres", chinook_moves_from_postgres);
+    let rentals: crate::Case = ("sakila_takes_rentals_at_two_nodes", sakila_takes_rentals_at_two_nodes);
+    let cases: &[(&str, &[Engine], crate::Case)] = &[
+        ("sqlite", &[sqlite], ("chinook_on_three_nodes", chinook_on_three_nodes)),
+        ("sqlite_hub", &[sqlite, postgres, mariadb], moved),
+        ("postgres_hub", &[postgres, mariadb], moved),
+        ("mariadb_hub", &[mariadb, postgres], moved),
+        ("sqlite", &[sqlite], rentals),
+        ("postgres", &[postgres], rentals),
+        ("mariadb", &[mariadb], rentals),
+    ];
     let trial = |(group, engines, case): &(&str, &[Engine], crate::Case)| match data().is_dir() {
         true => crate::trial(&format!("samples::{group}"), engines, case),
         false => Trial::test(format!("samples::{group}::{} (skipped: no sample data)", case.0), || Ok(()))
@@ -32,7 +45,11 @@ fn contents(node: &Db) -> Vec<(String, Vec<String>)> {
         let table = catalogue.table(name[0].as_str().unwrap()).unwrap();
         let (columns, mut rows) = ((0..table.columns.len()).collect_vec(), Vec::new());
         let select = Select { table, columns: &columns, filter: Filter::All, lock: Lock::None };
-        db.select(&select, &mut |row| Ok(rows.push(row.iter().map(plain).join("|")))).unwrap();
+        let mut keep = |row: &mut [_]| {
+            rows.push(row.iter().map(plain).join("|"));
+            Ok(())
+        };
+        db.select(&select, &mut keep).unwrap();
         (table.name.to_lowercase(), rows.into_iter().sorted().collect())
     });
     tables.sorted().collect()
@@ -88,5 +105,106 @@ fn chinook_on_three_nodes(net: &mut Net) {
             let merged = "SELECT UnitPrice, Composer, City FROM Track, Customer WHERE TrackId = 1 AND CustomerId = 1";
             assert_eq!(node.rows(merged), "1.29,of b,of b");
         }
+    }
+}
+
+fn unzipped(name: &str) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    flate2::read::GzDecoder::new(std::fs::File::open(data().join(name)).unwrap()).read_to_end(&mut bytes).unwrap();
+    bytes
+}
+
+/// Runs a dump through the engine's own client, less the lines that would take it to another database or owner.
+fn load(db: &Db, script: &[u8]) {
+    let elsewhere = [
+        "DROP DATABASE",
+        "CREATE DATABASE",
+        "\\c ",
+        "DROP SCHEMA",
+        "CREATE SCHEMA",
+        "USE ",
+        "COMMENT ON SCHEMA",
+        "CREATE OR REPLACE PROCEDURAL",
+        "ALTER PROCEDURAL",
+    ];
+    let script = String::from_utf8_lossy(script).replace("OWNER TO postgres", "OWNER TO shop").replace("sakila.", "");
+    let script = script.lines().filter(|line| !elsewhere.iter().any(|start| line.starts_with(start))).join("\n");
+    let mut client = Command::new(if db.engine.dialect == Dialect::Postgres { "psql" } else { "mariadb" });
+    match db.engine.dialect {
+        Dialect::Postgres if script.contains("OWNER TO") => {
+            client.args(["-Xq", "-vON_ERROR_STOP=1", &db.address_for("postgres")])
+        }
+        Dialect::Postgres => client.args(["-Xq", "-vON_ERROR_STOP=1", &db.address]),
+        _ => client.args([
+            "--no-defaults",
+            "--default-character-set=utf8mb4",
+            "-h127.0.0.1",
+            "-uroot",
+            "-P",
+            db.port(),
+            db.database(),
+        ]),
+    };
+    let mut client = client.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
+    client.stdin.take().unwrap().write_all(script.as_bytes()).unwrap();
+    assert!(client.wait().unwrap().success());
+}
+
+fn chinook_moves_from_postgres(net: &mut Net) {
+    let [a, b, c] = [(Engine::POSTGRES, "a"), (Engine::MARIADB, "b"), (Engine::SQLITE, "c")]
+        .map(|(engine, name)| net.db_on(engine, name));
+    load(&a, &unzipped("chinook/Chinook_PostgreSql.sql.gz"));
+    net.install(&a, &["--all"]).expect(0);
+    for (node, id) in [(&b, 1), (&c, 2), (&a, 3)] {
+        net.install(node, &[]).expect(0);
+        node.sql(&format!(
+            "UPDATE track SET unit_price = 1.{id}5 WHERE genre_id = {id}; UPDATE customer SET city = 'Łódź {id}' WHERE customer_id = 1;
+             INSERT INTO invoice (invoice_id, customer_id, invoice_date, total) VALUES (100{id}, 1, '2026-03-29 02:30:00', 0.99);
+             INSERT INTO invoice_line VALUES (900{id}, 100{id}, 1, 0.99, 1);
+             DELETE FROM playlist_track WHERE playlist_id = 1 AND track_id = {id}"
+        ));
+    }
+    assert_equal(&[&a, &b, &c], 15_607 + 3);
+}
+
+fn sakila_takes_rentals_at_two_nodes(net: &mut Net) {
+    let [a, b] = [net.db("a"), net.db("b")];
+    let read = |name: &str| std::fs::read(data().join(name)).unwrap();
+    let (schema, rows) = match a.engine.dialect {
+        Dialect::Sqlite => (read("sakila-sqlite/sqlite-sakila-schema.sql"), unzipped("sakila-sqlite/sakila.sqlite.gz")),
+        Dialect::Postgres => (
+            read("sakila-postgres/postgres-sakila-schema.sql"),
+            unzipped("sakila-postgres/postgres-sakila-insert-data-using-copy.sql.gz"),
+        ),
+        _ => (read("sakila-mysql/sakila-mv-schema.sql"), unzipped("sakila-mysql/sakila-mv-data.sql.gz")),
+    };
+    // The second node has the tables and their triggers, but no rows.
+    if a.engine.dialect == Dialect::Sqlite {
+        std::fs::write(&a.address, rows).unwrap();
+        b.sql(str::from_utf8(&schema).unwrap());
+    } else {
+        load(&a, &[&schema[..], &rows].concat());
+        load(&b, &schema);
+    }
+    net.install(&a, &["--all"]).expect(0);
+    net.install(&b, &[]).expect(0);
+    let before: usize = contents(&a).iter().map(|(_, rows)| rows.len()).sum();
+    for round in 0..2 {
+        for (node, shop) in [(&a, 1), (&b, 2)] {
+            node.disconnect();
+            let own_id = a.engine.dialect == Dialect::Sqlite;
+            // This port's keys are plain INT, so its application numbers them.
+            let (column, id) = if own_id {
+                ("rental_id, last_update, ", format!("{shop}0000{round}, 0, "))
+            } else {
+                ("", String::new())
+            };
+            node.sql(&format!(
+                "INSERT INTO rental ({column}rental_date, inventory_id, customer_id, staff_id) VALUES ({id}'2026-01-0{shop} 10:0{round}:00', {shop}, {shop}, {shop});
+                 UPDATE customer SET email = 'shop{shop}@round{round}' WHERE customer_id IN ({shop}, 3);
+                 UPDATE film SET title = 'RENAMED {shop}{round}' WHERE film_id = {shop}"
+            ));
+        }
+        assert_equal(&[&a, &b], before + 2 * (round + 1));
     }
 }

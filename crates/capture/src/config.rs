@@ -24,6 +24,8 @@ pub struct Plan {
     pub all_fields: bool,
     pub natural_keys: bool,
     pub document: Option<(String, Value)>,
+    /// The highest id that the table's first key column holds on the node that published it, if that is another.
+    pub highest_id: Option<i64>,
     /// The field that each bit of the log stands for. It only grows, so entries stay readable across `install`s.
     pub logged: Vec<String>,
 }
@@ -129,6 +131,7 @@ impl TableConfig {
         Ok(Plan {
             logged: known.chain(fields.iter().map(|field| &field.name)).unique().cloned().collect(),
             layout: Layout { table: name.clone(), key, fields },
+            highest_id: previous.and_then(|previous| previous.highest_id),
             all_fields: self.all_fields,
             natural_keys: self.natural_keys,
             document,

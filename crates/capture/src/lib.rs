@@ -2,16 +2,13 @@
 
 mod config;
 pub mod log;
+pub mod mysql;
+pub mod postgres;
 mod replicated;
+mod routine;
 pub mod sql;
 pub mod sqlite;
 
 pub use config::{Plan, TableConfig, obstacle};
 pub use replicated::{Document, Replicated};
-
-/// A trigger or function of ours, with the statement that creates it.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Routine {
-    pub name: String,
-    pub sql: String,
-}
+pub use routine::Routine;

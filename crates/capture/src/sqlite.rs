@@ -70,8 +70,8 @@ pub fn triggers(replicated: &Replicated, log: &Log) -> Vec<Routine> {
         clashes.map(|clash| fill("probe", &[("clash", &clash), ("besides", besides)])).join(";\n  ")
     };
     let trigger = |template: &str, more: &[(&str, &str)]| {
-        let name = format!("rpl_{}_{template}", replicated.id);
-        Routine { sql: fill(template, &[more, &[("name", &name)]].concat()), name }
+        let sql = |name: &str| fill(template, &[more, &[("name", name)]].concat());
+        Routine::new(&format!("rpl_{}_{template}", replicated.id), Some(&quote(&table.name)), true, sql)
     };
     let has_local_columns = replicated.local_columns().next().is_some();
     vec![

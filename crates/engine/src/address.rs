@@ -2,15 +2,25 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use hubcap_model::Dialect;
 
-use crate::Database;
+use crate::mysql::Mysql;
+use crate::postgres::Postgres;
+use crate::server::Server;
 use crate::sqlite::Sqlite;
+use crate::{Database, passwords};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// How long a server may stay silent. What a hub is asked is small, but a node may have a large table to read.
+const HUB_TIMEOUT: Duration = Duration::from_secs(45);
+const NODE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+
+#[derive(Clone, Debug, PartialEq)]
 pub enum Address {
     Sqlite(PathBuf),
+    Server(Box<Server>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,25 +34,55 @@ pub enum Open {
 
 impl Address {
     pub fn parse(text: &str) -> Result<Self> {
-        ensure!(!text.trim().is_empty(), "the address is empty; give a SQLite file's path");
-        if let Some((scheme, _)) =
-            text.split_once("://").or(text.split_once(':').filter(|(scheme, _)| *scheme == "dbf"))
-        {
-            bail!("this hubcap has no engine for {scheme}: addresses; give a SQLite file's path");
-        }
-        Ok(Self::Sqlite(std::path::absolute(text)?))
+        const KINDS: &str = "give a SQLite file's path, postgres://user@host/database or mysql://user@host/database";
+        ensure!(!text.trim().is_empty(), "the address is empty; {KINDS}");
+        let Some((scheme, rest)) =
+            text.trim().split_once("://").or(text.split_once(':').filter(|(scheme, _)| *scheme == "dbf"))
+        else {
+            return Ok(Self::Sqlite(std::path::absolute(text)?));
+        };
+        let dialect = match scheme.to_lowercase().as_str() {
+            "postgres" | "postgresql" => Dialect::Postgres,
+            "mysql" | "mariadb" => Dialect::Mysql,
+            _ => bail!("this hubcap has no engine for {scheme}: addresses; {KINDS}"),
+        };
+        Ok(Self::Server(Box::new(Server::parse(dialect, rest)?)))
     }
 
     pub fn open(&self, open: Open) -> Result<Box<dyn Database>> {
-        match self {
-            Self::Sqlite(path) => Ok(Box::new(Sqlite::open(path, open)?)),
-        }
+        self.connect(open, false)
+    }
+
+    pub fn open_hub(&self, open: Open) -> Result<Box<dyn Database>> {
+        self.connect(open, true)
+    }
+
+    fn connect(&self, open: Open, is_hub: bool) -> Result<Box<dyn Database>> {
+        let server = match self {
+            Self::Sqlite(path) => return Ok(Box::new(Sqlite::open(path, open)?)),
+            Self::Server(server) => server,
+        };
+        let password = passwords::find(server, is_hub)?;
+        let timeout = server.timeout.unwrap_or(if is_hub { HUB_TIMEOUT } else { NODE_TIMEOUT });
+        Ok(match server.dialect {
+            Dialect::Postgres => Box::new(Postgres::open(server, password, timeout)?),
+            _ => Box::new(Mysql::open(server, password, timeout)?),
+        })
     }
 
     /// The database's file, if it is one.
     pub fn file(&self) -> Option<&Path> {
         match self {
             Self::Sqlite(path) => Some(path),
+            Self::Server(_) => None,
+        }
+    }
+
+    /// If the address holds a password, where to put it instead.
+    pub fn password_advice(&self) -> Option<String> {
+        match self {
+            Self::Server(server) if server.has_password() => Some(passwords::advice(server)),
+            _ => None,
         }
     }
 
@@ -60,6 +100,7 @@ impl fmt::Display for Address {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Sqlite(path) => path.display().fmt(out),
+            Self::Server(server) => server.fmt(out),
         }
     }
 }

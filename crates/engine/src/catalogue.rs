@@ -1,6 +1,6 @@
 //! What a database holds, as far as replication cares.
 
-use hubcap_model::{Table, find_table};
+use hubcap_model::{Table, Value, find_table};
 
 #[derive(Clone, Debug, Default)]
 pub struct Catalogue {
@@ -17,15 +17,8 @@ pub struct Catalogue {
 #[derive(Clone, Debug)]
 pub struct OwnTrigger {
     pub name: String,
-    /// The table that it is on, quoted.
-    pub table: String,
-}
-
-impl OwnTrigger {
-    /// The capture that the trigger belongs to: our triggers are called `rpl_N_…`, perhaps after a sign that orders them.
-    pub fn capture_of(name: &str) -> Option<u32> {
-        name.trim_start_matches(['!', '~']).strip_prefix("rpl_")?.split_once('_')?.0.parse().ok()
-    }
+    /// The table that it is on, quoted. A function has none.
+    pub table: Option<String>,
 }
 
 impl Catalogue {
@@ -66,4 +59,16 @@ pub fn is_own_table(name: &str) -> bool {
         let numbered = rest.strip_prefix("log_").or(rest.strip_prefix("undo_"));
         STATE.contains(&rest) || numbered.is_some_and(|id| id.parse::<u32>().is_ok())
     })
+}
+
+/// A catalogue's text, which MySQL sometimes calls binary.
+pub(crate) fn text(value: &Value) -> &str {
+    match value {
+        Value::Blob(bytes) => str::from_utf8(bytes).unwrap_or_default(),
+        _ => value.as_str().unwrap_or_default(),
+    }
+}
+
+pub(crate) fn flag(value: &Value) -> bool {
+    value.as_int().is_some_and(|number| number != 0)
 }

@@ -9,6 +9,9 @@ use hubcap_session::Definition;
 
 use crate::{Catalogue, Creation, OwnTrigger};
 
+/// The step of a server that counts in strides, and so the number of lanes.
+pub const STRIDE: u32 = 32;
+
 pub type Row = Vec<Value>;
 
 /// Takes each row that is read, and may move its values out.
@@ -20,6 +23,10 @@ pub struct Capabilities {
     pub single_writer: bool,
     /// No committed row can lack its parent.
     pub enforces_foreign_keys: bool,
+    /// A table can be emptied without any trigger firing.
+    pub truncates_unlogged: bool,
+    /// A new id is above every id in its table, wherever the counter was put.
+    pub counters_climb: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +44,8 @@ pub enum Transaction {
 #[derive(Clone, Copy, Debug)]
 pub enum Filter<'a> {
     All,
+    /// Any one row.
+    First,
     /// An integer column, and both bounds.
     Between(usize, i64, i64),
     /// Columns and the tuples that they may equal, by the engine's own comparison.
@@ -59,6 +68,15 @@ pub struct Select<'a> {
     pub lock: Lock,
 }
 
+impl Select<'_> {
+    /// Whether the filter has values that a server might refuse to compare, such as an emoji with Latin-1 text.
+    pub fn may_be_refused(&self) -> bool {
+        let Filter::In(columns, tuples) = self.filter else { return false };
+        columns.iter().any(|at| self.table.columns[*at].kind.int_range().is_none())
+            || tuples.iter().flat_map(|tuple| tuple.iter()).any(|value| value.as_int().is_none())
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Verb {
     Delete,
@@ -76,10 +94,16 @@ pub struct Write<'a> {
     pub columns: &'a [usize],
     /// Row after row: the key's values, then the columns'.
     pub values: &'a [&'a Value],
+    /// The rows refer to each other, or to those of the writes that go with this one.
+    pub is_cycle: bool,
 }
 
-impl Write<'_> {
-    pub fn rows(&self) -> std::slice::ChunksExact<'_, &Value> {
+impl<'a> Write<'a> {
+    pub fn to(table: &'a Replicated, verb: Verb, columns: &'a [usize], values: &'a [&'a Value]) -> Self {
+        Self { table: &table.table, verb, key: &table.key, columns, values, is_cycle: false }
+    }
+
+    pub fn rows(&self) -> std::slice::ChunksExact<'a, &'a Value> {
         self.values.chunks_exact(self.key.len() + self.columns.len())
     }
 }
@@ -97,6 +121,11 @@ pub trait Database {
     fn lock_run(&mut self) -> Result<()>;
 
     fn begin(&mut self, transaction: Transaction) -> Result<()>;
+
+    /// The first thing in a [`Transaction::Snapshot`] that reads `tables`: no DDL on them gets past it.
+    fn keep_definitions(&mut self, _tables: &[&Table]) -> Result<()> {
+        Ok(())
+    }
 
     /// Begins again if DDL has ended the transaction, as it does on MySQL.
     fn begin_if_ended(&mut self, _transaction: Transaction) -> Result<()> {
@@ -120,10 +149,16 @@ pub trait Database {
 
     fn catalogue(&mut self) -> Result<Catalogue>;
 
-    /// Streams rows in no particular order, except that a log that has an order is read in it.
+    /// The statements that an administrator must run before this account can replicate `tables`.
+    fn missing_rights(&mut self, _tables: &[&Table]) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    /// Streams rows in no particular order, except that a log that has an order is read in it. The transaction
+    /// survives an error for a value in the filter.
     fn select(&mut self, select: &Select<'_>, sink: RowSink<'_>) -> Result<()>;
 
-    /// Writes in bulk and returns how many rows it met. Foreign keys need hold only once all of `writes` are done.
+    /// Writes in bulk and returns how many rows it met. Several writes are a cycle, and their count means nothing.
     /// After an error, roll back to a savepoint: some rows may have been written.
     fn write(&mut self, writes: &[Write<'_>]) -> Result<usize>;
 
@@ -136,14 +171,46 @@ pub trait Database {
 
     fn end_apply(&mut self) -> Result<()>;
 
+    /// The id that each auto-numbered column would get next.
+    fn next_ids(&mut self, columns: &[(&Table, usize)]) -> Result<Vec<i64>>;
+
+    /// Outside a transaction. A counter that climbs is never lowered.
+    fn set_next_id(&mut self, table: &Table, column: usize, next: i64) -> Result<()>;
+
+    /// Gives a counter that can be set to those of `columns` that lack one, and says what that took.
+    fn make_counters(&mut self, _columns: &[(&Table, usize)]) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    /// The step and the remainder of all the server's new ids, if it can count in strides.
+    fn stride(&mut self) -> Result<Option<(u32, u32)>> {
+        Ok(None)
+    }
+
+    /// Fails, with the statement for an administrator, if [`Database::set_stride`] is needed and not allowed.
+    fn check_stride(&mut self, _lane: u32) -> Result<()> {
+        Ok(())
+    }
+
+    /// Has the server count in steps of [`STRIDE`] from `lane`, and says what that means for its users.
+    fn set_stride(&mut self, _lane: u32) -> Result<String> {
+        anyhow::bail!("this engine cannot count in strides")
+    }
+
     /// Statements that create a log, or give `existing` the columns that it lacks.
     fn log_statements(&self, log: &Log, existing: Option<&Table>) -> Vec<String>;
 
-    /// The triggers that capture `table`, one of `tables`.
-    fn triggers(&self, table: &Replicated, log: &Log, tables: &[Replicated], catalogue: &Catalogue) -> Vec<Routine>;
+    /// The triggers that capture `table`, and those that guard it during an apply.
+    fn triggers(&self, table: &Replicated, log: &Log, catalogue: &Catalogue) -> Vec<Routine>;
 
     /// Statements that drop `old` and create `new`, so that no write to `tables` slips between them.
-    fn replace_triggers(&self, tables: &[&Table], old: &[&OwnTrigger], new: &[Routine]) -> Vec<String>;
+    fn replace_triggers(
+        &self,
+        old: &[&OwnTrigger],
+        new: &[Routine],
+        tables: &[Replicated],
+        catalogue: &Catalogue,
+    ) -> Vec<String>;
 
     /// Statements that create other nodes' tables in this dialect. Nothing in a definition is taken as SQL.
     fn creation(&mut self, definitions: &[&Definition], catalogue: &Catalogue) -> Result<Creation>;

@@ -1,7 +1,7 @@
 //! The parts of creating a table from its definition that are alike in every dialect.
 
 use hubcap_capture::sql::{column_list, quote, quote_table};
-use hubcap_model::{Dialect, ForeignKey, Index, Referential, Table, find_table};
+use hubcap_model::{Column, ColumnDefault, Dialect, ForeignKey, Index, Referential, Table, find_table};
 use hubcap_session::Definition;
 use itertools::Itertools;
 
@@ -21,6 +21,7 @@ impl Creation {
     pub(crate) fn of(
         definitions: &[&Definition],
         catalogue: &Catalogue,
+        dialect: Dialect,
         mut translate: impl FnMut(&mut Table, Dialect, &mut Vec<String>) -> anyhow::Result<()>,
     ) -> anyhow::Result<Self> {
         let mut creation = Self::default();
@@ -47,10 +48,57 @@ impl Creation {
             let generated = table.columns.iter().filter(|column| column.generated);
             lacks.extend(generated.map(|column| format!("the generated column {}", column.name)));
             translate(&mut table, definition.dialect, &mut lacks)?;
+            for column in &mut table.columns {
+                let default = match column.default.take() {
+                    Some(ColumnDefault::Literal(value)) => {
+                        column.fit(&value).ok().map(|fitted| ColumnDefault::Literal(fitted.unwrap_or(value)))
+                    }
+                    Some(now) => Some(now).filter(|_| column.affinity.is_some() || !column.kind.is_number()),
+                    None => continue,
+                };
+                lacks.extend(default.is_none().then(|| format!("the default of {}", column.name)));
+                column.default = default;
+            }
             creation.untranslated.extend(lacks.into_iter().map(|part| format!("{}: {part}", table.name)));
             creation.tables.push(table);
         }
+        if dialect != Dialect::Sqlite {
+            (0..creation.tables.len())
+                .for_each(|at| creation.align_foreign_keys(at, definitions[at].dialect != dialect, catalogue));
+        }
         Ok(creation)
+    }
+
+    /// A server wants a foreign key's columns to have their parents' types, and the parents' to be unique.
+    fn align_foreign_keys(&mut self, at: usize, is_translated: bool, catalogue: &Catalogue) {
+        let mut table = self.tables[at].clone();
+        for key in std::mem::take(&mut table.foreign_keys) {
+            let parent = find_table(&self.tables, &key.parent).or(catalogue.table(&key.parent));
+            let referred = parent.and_then(|parent| {
+                let columns: Vec<_> =
+                    key.parent_columns.iter().map(|name| parent.column_named(name)).collect::<Option<_>>()?;
+                let unique = parent
+                    .indexes
+                    .iter()
+                    .filter(|index| index.unique && !index.computed)
+                    .map(|index| index.columns().collect());
+                let is_unique = unique
+                    .chain([parent.primary_key.clone()])
+                    .any(|key: Vec<_>| key.iter().sorted().eq(columns.iter().sorted()));
+                is_unique.then(|| columns.iter().map(|at| &parent.columns[*at]).collect_vec())
+            });
+            let Some(referred) = referred else {
+                self.untranslated.push(format!("{}: the foreign key to {}", table.name, key.parent));
+                continue;
+            };
+            for (ours, theirs) in key.columns.iter().zip(referred).filter(|_| is_translated) {
+                let ours = &mut table.columns[*ours];
+                (ours.kind, ours.native, ours.collation) =
+                    (theirs.kind.clone(), theirs.native.clone(), theirs.collation.clone());
+            }
+            table.foreign_keys.push(key);
+        }
+        self.tables[at] = table;
     }
 
     /// The clause that declares `key` of `table`.
@@ -94,6 +142,28 @@ pub(crate) fn create_table(dialect: Dialect, table: &Table, parts: &[String], op
     format!("CREATE TABLE {} (\n  {}\n){options}", quote_table(dialect, table), parts.join(",\n  "))
 }
 
+/// `suffix` gives what follows each column's name.
+pub(crate) fn index_parts(
+    dialect: Dialect,
+    table: &Table,
+    index: &Index,
+    suffix: impl Fn(&Column) -> String,
+) -> String {
+    let parts = index
+        .parts
+        .iter()
+        .filter_map(|part| Some((&table.columns[part.column?], if part.descending { " DESC" } else { "" })));
+    parts.map(|(column, order)| format!("{}{}{order}", quote(dialect, &column.name), suffix(column))).join(", ")
+}
+
+/// A type's name, and whether what follows it is nothing but one or two numbers in parentheses, or nothing at all.
+pub(crate) fn split_size(native: &str) -> (&str, bool) {
+    let Some((name, size)) = native.split_once('(') else { return (native, true) };
+    let is_size =
+        |size: &str| size.split(',').count() <= 2 && size.split(',').all(|number| number.trim().parse::<i32>().is_ok());
+    (name, !name.is_empty() && size.strip_suffix(')').is_some_and(is_size))
+}
+
 pub(crate) fn create_index(dialect: Dialect, table: &Table, name: &str, unique: bool, parts: &str) -> String {
     let unique = if unique { "UNIQUE " } else { "" };
     format!("CREATE {unique}INDEX {} ON {} ({parts})", quote(dialect, name), quote_table(dialect, table))
@@ -104,7 +174,7 @@ pub(crate) fn log_statements(
     dialect: Dialect,
     log: &Table,
     existing: Option<&Table>,
-    declare: impl Fn(&hubcap_model::Column) -> String,
+    declare: impl Fn(&Column) -> String,
     create: impl FnOnce(Vec<String>) -> Vec<String>,
 ) -> Vec<String> {
     let Some(existing) = existing else { return create(log.columns.iter().map(declare).collect()) };

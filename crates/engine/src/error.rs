@@ -28,6 +28,10 @@ pub struct DbError {
 }
 
 impl DbError {
+    pub(crate) fn locked() -> Self {
+        Self::new(ErrorKind::Busy, "another run of hubcap holds the lock")
+    }
+
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self { kind, message: message.into(), rolled_back: false, row: None }
     }

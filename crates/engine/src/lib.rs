@@ -6,6 +6,10 @@ mod catalogue;
 mod database;
 mod ddl;
 mod error;
+mod mysql;
+mod passwords;
+mod postgres;
+mod server;
 mod sqlite;
 
 pub use address::{Address, Open};

@@ -50,18 +50,50 @@ pub fn check(address: &Address) -> Result<CheckReport> {
             (Some(obstacle), None) => report.passed_over.push((name, obstacle)),
             (None, None) if !listed.is_empty() => report.passed_over.push((name, "it is not in rpl_tables".to_owned())),
             (None, config) => match config.unwrap_or_else(|| TableConfig::whole(&name)).resolve(table, None) {
-                Ok(plan) => report.replicated.push((name, describe(table, &plan))),
+                Ok(plan) => {
+                    report.advice.extend(likely_counters(table, &plan, &catalogue.tables));
+                    report.replicated.push((name, describe(table, &plan)));
+                }
                 Err(error) => report.problems.push(format!("{error:#}")),
             },
         }
     }
     report.passed_over.extend(catalogue.passed_over.iter().map(|(name, what)| (name.clone(), format!("it is {what}"))));
+    let replicated = report.replicated.iter().filter_map(|(name, _)| catalogue.table(name)).collect_vec();
+    report.problems.extend(
+        db.missing_rights(&replicated)?
+            .iter()
+            .map(|statement| format!("a right or setting is missing; run {statement};")),
+    );
     if report.node.is_some() {
         report
             .problems
             .extend(Node::open_to_read(address).map_or_else(|error| vec![format!("{error:#}")], |node| node.drift()));
     }
     Ok(report)
+}
+
+/// Numbers that a trigger adds to, or whose names suggest it. Merged by the latest edit, they would lose sales.
+fn likely_counters(table: &Table, plan: &hubcap_capture::Plan, all: &[Table]) -> Vec<String> {
+    const WORDS: [&str; 6] = ["stock", "balance", "on_hand", "onhand", "inventory", "points"];
+    let triggers = all.iter().flat_map(|other| &other.triggers).filter(|trigger| trigger.mentions(table.bare_name()));
+    let bodies = triggers
+        .map(|trigger| {
+            trigger.body.to_lowercase().replace(|letter: char| letter.is_whitespace() || "\"`[]".contains(letter), "")
+        })
+        .collect_vec();
+    let fields = plan.layout.fields.iter().filter(|field| !field.counter).filter_map(|field| {
+        let (at, name) = (table.column_named(&field.name)?, field.name.to_lowercase());
+        let is_added_to =
+            bodies.iter().any(|body| ["+", "-"].iter().any(|sign| body.contains(&format!("{name}={name}{sign}"))));
+        let is_named_so = WORDS.iter().any(|word| name.contains(word)) && !name.ends_with("id");
+        let is_amount =
+            table.columns[at].kind.is_number() && table.foreign_keys.iter().all(|key| !key.columns.contains(&at));
+        (is_amount && (is_added_to || is_named_so)).then(|| format!("{}.{}", table.name, field.name))
+    });
+    fields
+        .map(|name| format!("{name} looks like a counter; if several nodes add to it, install with --counter {name}"))
+        .collect()
 }
 
 fn describe(table: &Table, plan: &hubcap_capture::Plan) -> String {

@@ -74,6 +74,8 @@ pub enum WaitKind {
     Refused,
     /// A person gave up on it. It stays, unseen, to absorb later changes to its row.
     Discarded,
+    /// A person chose the other row with its key, and the next pack deletes this one everywhere.
+    Rejected,
 }
 
 impl Step {
@@ -157,7 +159,7 @@ impl Held {
 
     fn state(&self) -> &'static str {
         match self.step.wait.as_ref().map(|wait| wait.kind) {
-            None | Some(WaitKind::Busy) => "busy",
+            None | Some(WaitKind::Busy | WaitKind::Rejected) => "busy",
             Some(WaitKind::Discarded) => "discarded",
             Some(_) => "held",
         }

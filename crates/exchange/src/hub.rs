@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use hubcap_capture::sql::SqlFile;
 use hubcap_capture::sql_file;
 use hubcap_engine::{Address, Database, ErrorKind, Open, Transaction};
-use hubcap_model::{Dialect, Millis, Origin, Seen, SessionId};
+use hubcap_model::{Millis, Origin, Seen, SessionId};
 use hubcap_session::codec::{self, Hash};
 
 use crate::node::Identity;
@@ -29,8 +29,8 @@ pub struct Member {
     pub origin: Origin,
     pub name: String,
     pub slot: u32,
-    #[allow(dead_code)]
-    pub engine: String,
+    pub counters_climb: bool,
+    pub lane: Option<u32>,
     pub departed: bool,
     pub last_session: u32,
     /// Read only for the node that asks.
@@ -78,13 +78,9 @@ impl Roster {
     }
 }
 
-pub fn engine_name(dialect: Dialect) -> String {
-    format!("{dialect:?}").to_lowercase()
-}
-
 impl Hub {
     pub fn open(address: &Address, open: Open) -> Result<Self> {
-        let db = address.open(open).with_context(|| format!("hub {address}"))?;
+        let db = address.open_hub(open).with_context(|| format!("hub {address}"))?;
         Ok(Self { db, address: address.clone() })
     }
 
@@ -108,7 +104,8 @@ impl Hub {
                 origin: row.origin(3)?,
                 name: row.text(4)?.to_owned(),
                 slot: row.int(5)?,
-                engine: row.text(6)?.to_owned(),
+                counters_climb: row.int::<i64>(6)? != 0,
+                lane: row.int(11).ok(),
                 departed: row.int::<i64>(7)? != 0,
                 last_session: row.int(8)?,
                 last_hash: row[9].as_str().map(str::to_owned),
@@ -136,7 +133,7 @@ impl Hub {
     }
 
     /// Lists a new node, and founds the network if there is none. Returns the node's slot.
-    pub fn register(&mut self, identity: &Identity, dialect: Dialect) -> Result<u32> {
+    pub fn register(&mut self, identity: &Identity, counters_climb: bool) -> Result<u32> {
         self.db.transact(Transaction::Write, |db| {
             TABLES.iter().try_for_each(|file| store::missing_tables(db, *file)?.iter().try_for_each(|sql| db.run(sql)))
         })?;
@@ -156,8 +153,13 @@ impl Hub {
                 if let Some(member) = unfinished {
                     db.query(SQL.get("forget_unfinished"), &[member.origin.into()])?;
                 }
-                let values =
-                    [identity.origin.into(), identity.name.as_str().into(), slot.into(), engine_name(dialect).into()];
+                let values = [
+                    identity.origin.into(),
+                    identity.name.as_str().into(),
+                    slot.into(),
+                    counters_climb.into(),
+                    identity.lane.into(),
+                ];
                 db.query(SQL.get("register"), &values)
             });
             match registered {

@@ -30,6 +30,32 @@ pub fn pending(db: &mut dyn Database, log: &Log) -> Result<HashMap<Key, Trail>> 
     Ok(trails)
 }
 
+/// What has been logged of one key.
+pub fn trail_of(db: &mut dyn Database, log: &Log, key: &Key) -> Result<Trail> {
+    let (columns, mut trail) = ((0..log.table.columns.len()).collect_vec(), Trail::default());
+    let [current, previous] = [2, 2 + key.len()].map(|first| (first..first + key.len()).collect_vec());
+    let mut entries = Vec::new();
+    for by in [previous, current] {
+        let select = Select { table: &log.table, columns: &columns, filter: Filter::In(&by, &[key]), lock: Lock::None };
+        db.select(&select, &mut |row| {
+            entries.push(row.to_vec());
+            Ok(())
+        })?;
+    }
+    entries.sort_by_key(|entry| entry[1].as_int());
+    for mut entry in entries {
+        log.read(&mut entry, |logged| {
+            if let Logged::Row(logged, later) = logged
+                && logged == *key
+            {
+                trail.extend(later);
+            }
+            Ok(())
+        })?;
+    }
+    Ok(trail)
+}
+
 /// Which of `logs` have entries.
 pub fn with_entries(db: &mut dyn Database, logs: &[Log]) -> Result<Vec<bool>> {
     let mut found = Vec::new();
@@ -46,7 +72,14 @@ pub fn with_entries(db: &mut dyn Database, logs: &[Log]) -> Result<Vec<bool>> {
 pub fn append(db: &mut dyn Database, log: &Log, entries: &[Row]) -> Result<()> {
     if !entries.is_empty() {
         let (columns, values) = ((0..log.table.columns.len()).collect_vec(), entries.iter().flatten().collect_vec());
-        db.write(&[Write { table: &log.table, verb: Verb::Insert, key: &[], columns: &columns, values: &values }])?;
+        db.write(&[Write {
+            table: &log.table,
+            verb: Verb::Insert,
+            key: &[],
+            columns: &columns,
+            values: &values,
+            is_cycle: false,
+        }])?;
     }
     Ok(())
 }

@@ -35,6 +35,9 @@ pub struct Identity {
     pub name: String,
     /// The node's place in the hub's list, from 0.
     pub slot: u32,
+    /// The remainder of this node's ids, if its server counts in strides; see `numbering`.
+    pub lane: Option<u32>,
+    pub keeps_to_blocks: bool,
     pub hub: String,
     pub archive: Option<PathBuf>,
     /// The hub's clock less this database's.
@@ -98,6 +101,8 @@ impl Identity {
             archive: row[6].as_str().map(PathBuf::from),
             clock_offset: row.int(7)?,
             last_contact: row[8].as_int(),
+            lane: row.int(9).ok(),
+            keeps_to_blocks: row.int::<i64>(10)? != 0,
         }))
     }
 }
@@ -206,28 +211,6 @@ impl Node {
     /// The session that will carry what is in the log now.
     pub(crate) fn next_session(&self) -> SessionId {
         SessionId { origin: self.identity.origin, number: self.heads.last_of(self.identity.origin) + 1 }
-    }
-
-    /// What is wrong with the capture of each table since its definition changed.
-    pub(crate) fn drift(&self) -> Vec<String> {
-        let Schema { catalogue, tables, logs, .. } = &*self.schema;
-        let installed: std::collections::HashSet<_> =
-            catalogue.own_triggers.iter().map(|trigger| &trigger.name).collect();
-        let problems = tables.iter().zip(logs).filter_map(|(table, log)| {
-            let lacks_trigger = self
-                .db
-                .triggers(table, log, tables, catalogue)
-                .iter()
-                .any(|trigger| !installed.contains(&trigger.name));
-            let new_column = table.local_columns().next().filter(|_| table.plan.all_fields);
-            let what = match new_column {
-                _ if lacks_trigger => "has lost triggers, so changes to it go unlogged".to_owned(),
-                Some(at) => format!("has a new column {}, which is not replicated yet", table.table.columns[at].name),
-                None => return None,
-            };
-            Some(format!("table {} {what}; run `hubcap install {}`", table.name(), self.address))
-        });
-        problems.collect()
     }
 }
 

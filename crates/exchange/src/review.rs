@@ -150,7 +150,7 @@ pub fn write_row(
     let (columns, values) =
         (cells.iter().map(|cell| cell.0).collect_vec(), cells.iter().map(fit).collect::<Result<Vec<_>>>()?);
     let values = key.iter().chain(&values).collect_vec();
-    let written = db.write(&[Write { table: &table.table, verb, key: &table.key, columns: &columns, values: &values }]);
+    let written = db.write(&[Write::to(table, verb, &columns, &values)]);
     ensure!(
         written.with_context(|| format!("row {key} of {}", table.name()))? == 1,
         "row {key} of {} was not written",

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::Result;
 use hubcap_capture::Replicated;
 use hubcap_capture::sql::quote_table;
-use hubcap_engine::{Database, Filter, Lock, Row, Select};
+use hubcap_engine::{Database, ErrorKind, Filter, Lock, Row, RowSink, Select};
 use hubcap_model::{Key, Table, Value};
 use itertools::Itertools;
 
@@ -49,7 +49,7 @@ impl Rows {
         };
         let columns = table.key.iter().copied().chain(fields.iter().map(|field| table.fields[*field])).collect_vec();
         let mut next = 0;
-        db.select(&Select { table: &table.table, columns: &columns, filter, lock }, &mut |row| {
+        select_leniently(db, Select { table: &table.table, columns: &columns, filter, lock }, &mut |row| {
             let (key, values) = row.split_at_mut(table.key.len());
             let key = Key::take(key);
             let at = if keys.get(next) == Some(&&key) { Ok(next) } else { keys.binary_search(&&key) };
@@ -93,6 +93,25 @@ impl Rows {
     }
 }
 
+/// A tuple that the server refuses to compare matches no row.
+fn select_leniently(db: &mut dyn Database, select: Select<'_>, sink: RowSink<'_>) -> Result<()> {
+    match (db.select(&select, sink), select.filter) {
+        (Err(error), Filter::In(columns, tuples))
+            if ErrorKind::of(&error) == ErrorKind::Refused && select.may_be_refused() =>
+        {
+            // If the trouble lies in the row's other columns, the tuple alone goes through.
+            if tuples.len() == 1 {
+                let probe = Select { columns, ..select };
+                return if db.select(&probe, &mut |_| Ok(())).is_ok() { Err(error) } else { Ok(()) };
+            }
+            let mut halves = tuples.chunks(tuples.len().div_ceil(2));
+            halves
+                .try_for_each(|half| select_leniently(db, Select { filter: Filter::In(columns, half), ..select }, sink))
+        }
+        (selected, _) => selected,
+    }
+}
+
 /// For each of `tuples`, which are distinct, the `wanted` columns of the rows whose `columns` equal it by the engine's
 /// own comparison, as a foreign key would.
 pub fn matching(
@@ -107,7 +126,7 @@ pub fn matching(
         let mut rows = Vec::new();
         if !tuples.is_empty() {
             let select = Select { table, columns: &selected, filter: Filter::In(columns, tuples), lock: Lock::None };
-            db.select(&select, &mut |row| {
+            select_leniently(db, select, &mut |row| {
                 let (tuple, rest) = row.split_at_mut(columns.len());
                 rows.push((Key::take(tuple), Key::take(rest)));
                 Ok(())
@@ -147,6 +166,22 @@ pub fn for_each_key(db: &mut dyn Database, table: &Replicated, mut found: impl F
 pub fn count(db: &mut dyn Database, table: &Table) -> Result<usize> {
     let sql = SQL.fill("count", &[("table", &quote_table(db.dialect(), table))]);
     store::one_row(db, &sql, &[])?.int(0)
+}
+
+/// The highest value of an integer column within `range`.
+pub fn highest(
+    db: &mut dyn Database,
+    table: &Table,
+    column: usize,
+    range: std::ops::Range<i64>,
+) -> Result<Option<i64>> {
+    let (name, column) =
+        (quote_table(db.dialect(), table), hubcap_capture::sql::quote(db.dialect(), &table.columns[column].name));
+    let sql = SQL.fill(
+        "highest",
+        &[("table", &name), ("column", &column), ("from", &range.start.to_string()), ("to", &range.end.to_string())],
+    );
+    Ok(store::one_row(db, &sql, &[])?[0].as_int())
 }
 
 pub fn is_empty(db: &mut dyn Database, table: &Table) -> Result<bool> {

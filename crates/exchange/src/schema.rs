@@ -43,7 +43,15 @@ impl Schema {
             let names = tables.iter().map(Replicated::name);
             table.table.foreign_keys.iter().filter_map(move |key| Some((child, find_name(names.clone(), &key.parent)?)))
         });
-        let order = components(tables.len(), edges);
+        // A table that the application's triggers write comes after theirs, so that they do not run into its new rows.
+        let side_effects = (0..tables.len()).cartesian_product(0..tables.len()).filter(|(written, firing)| {
+            tables[*firing].table.triggers.iter().any(|trigger| trigger.mentions(tables[*written].table.bare_name()))
+        });
+        let edges = edges.collect_vec();
+        let rank = components(tables.len(), edges.iter().copied().chain(side_effects)).into_iter().enumerate();
+        let rank: HashMap<_, _> =
+            rank.flat_map(|(rank, tables)| tables.into_iter().map(move |table| (table, rank))).collect();
+        let order = components(tables.len(), edges).into_iter().sorted_by_key(|group| rank[&group[0]]);
         let mut unsorted = tables.into_iter().map(Some).collect_vec();
         let (mut tables, mut groups) = (Vec::new(), Vec::new());
         for group in order {

@@ -96,7 +96,7 @@ impl Node {
             now: store::now(&mut *self.db)? + self.identity.clock_offset,
             unpacked: self.schema.logs.iter().map(|log| rows::count(&mut *self.db, &log.table)).sum::<Result<_>>()?,
             not_uploaded: store::one_row(&mut *self.db, SQL.get("not_uploaded"), &[])?.int(0)?,
-            problems: self.drift(),
+            problems: [self.drift(), self.id_warnings()?].concat(),
             ..Status::default()
         };
         let here = (&self.identity, &self.heads.seen());

@@ -81,6 +81,8 @@ pub struct SyncReport {
 impl Node {
     pub fn sync(&mut self, options: &SyncOptions) -> Result<SyncReport> {
         let mut report = SyncReport { problems: self.drift(), ..SyncReport::default() };
+        self.refresh_triggers()?;
+        self.arrange_ids(&[], false)?;
         report.packed = self.pack(&mut report.problems)?;
         let archived = self.archive();
         let mut hub = None;
@@ -160,6 +162,9 @@ impl Node {
         let roster = hub.roster(self.identity.origin)?;
         let on_hub = self.check_standing(&roster)?;
         self.note_contact(&roster)?;
+        if roster.members.iter().any(|member| member.counters_climb && member.lane.is_none() && !member.departed) {
+            self.keep_to_blocks()?;
+        }
         let on_hub = self.upload(hub, on_hub, report)?;
         let mut transfer = Transfer {
             from: (&mut *hub.db, Shelf::Hub),

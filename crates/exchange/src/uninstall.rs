@@ -10,7 +10,7 @@ use hubcap_model::Origin;
 
 use crate::hub::Hub;
 use crate::node::{Identity, Node};
-use crate::{Observer, SyncReport, install, shelf};
+use crate::{Observer, SyncReport, shelf, triggers};
 
 const HUB_TABLES: [&str; 3] = ["rpl_hub", "rpl_hub_nodes", "rpl_blob"];
 
@@ -30,21 +30,21 @@ pub struct UninstallReport {
 /// also removes a hub that other nodes still use.
 pub fn uninstall(address: &Address, copy: bool, force: bool, observer: Rc<dyn Observer>) -> Result<UninstallReport> {
     let mut report = UninstallReport::default();
-    let open = || Hub::open(address, Open::Existing);
-    let identity = Identity::read(&mut *address.open(Open::Existing).with_context(|| address.to_string())?)?;
-    if identity.is_some() && !copy {
-        match Node::open(address, observer) {
-            Ok(mut node) => {
-                report.held = node.counts()?.held;
-                report.undelivered = node.leave().err().map(|error| (error, node.archive_folder().ok()));
-            }
-            Err(error) if hubcap_engine::ErrorKind::of(&error) == hubcap_engine::ErrorKind::Busy => return Err(error),
-            Err(error) => report.undelivered = Some((error, None)),
-        }
-    }
-    let mut own = open()?;
+    let mut own =
+        Hub { db: address.open(Open::Existing).with_context(|| address.to_string())?, address: address.clone() };
+    let identity = Identity::read(&mut *own.db)?;
     if identity.is_some() {
         own.db.lock_run()?;
+    }
+    if identity.is_some() && !copy {
+        match Node::load(address.open(Open::Existing)?, address, observer) {
+            Ok(mut node) => {
+                report.held = node.counts()?.held;
+                node.release_ids()?;
+                report.undelivered = node.leave().err().map(|error| (error, node.archive_folder().ok()));
+            }
+            Err(error) => report.undelivered = Some((error, None)),
+        }
     }
     let ours = identity.map(|identity| identity.origin);
     let members = own.find_roster(Origin(0))?.map(|roster| roster.members).unwrap_or_default();
@@ -54,7 +54,8 @@ pub fn uninstall(address: &Address, copy: bool, force: bool, observer: Rc<dyn Ob
         let mut catalogue = db.catalogue()?;
         catalogue.own_tables.retain(|table| !(report.is_still_hub && HUB_TABLES.contains(&table.name.as_str())));
         (report.triggers, report.tables) = (catalogue.own_triggers.len(), catalogue.own_tables.len());
-        install::capture_statements(db, &[], &catalogue).iter().try_for_each(|sql| db.run(sql))?;
+        let statements = triggers::statements(db, &[], &catalogue);
+        triggers::run_all(db, &statements)?;
         for table in &catalogue.own_tables {
             db.run(&format!("DROP TABLE IF EXISTS {}", quote_table(db.dialect(), table)))?;
         }

@@ -55,13 +55,21 @@ pub struct Column {
     pub kind: Kind,
     /// The type as its engine spells it. A receiver checks it before use.
     pub native: String,
+    /// On PostgreSQL, the type without its length or precision.
+    #[serde(skip)]
+    pub unsized_type: Option<String>,
     /// SQLite's columns take any value, whatever `kind` suggests, and convert it by this.
     pub affinity: Option<Affinity>,
     pub collation: Option<String>,
     pub nullable: bool,
     pub default: Option<ColumnDefault>,
     pub auto_numbered: bool,
+    /// The sequence that numbers it, quoted, on engines that have them.
+    #[serde(skip)]
+    pub counter: Option<String>,
     pub generated: bool,
+    /// MySQL's `ON UPDATE CURRENT_TIMESTAMP`.
+    pub restamped: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -204,7 +212,20 @@ impl Referential {
 pub struct Trigger {
     pub name: String,
     pub events: Vec<Event>,
+    pub is_before: bool,
     pub body: String,
+    /// It calls a stored routine, which may write anything.
+    pub calls_routine: bool,
+}
+
+impl Trigger {
+    /// Whether `name` stands in the body as a word, in any letter case.
+    pub fn mentions(&self, name: &str) -> bool {
+        let (body, name) = (self.body.to_lowercase(), name.to_lowercase());
+        let is_word = |letter: char| letter.is_alphanumeric() || letter == '_';
+        body.match_indices(&name)
+            .any(|(at, _)| !body[..at].ends_with(is_word) && !body[at + name.len()..].starts_with(is_word))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -217,6 +238,11 @@ pub enum Event {
 impl Table {
     pub fn column_named(&self, name: &str) -> Option<usize> {
         find_name(self.columns.iter().map(|column| column.name.as_str()), name)
+    }
+
+    pub fn add_trigger(&mut self, trigger: Trigger) {
+        self.untranslated.push(format!("the trigger {}", trigger.name));
+        self.triggers.push(trigger);
     }
 
     pub fn has(&self, wanted: Trait) -> bool {

@@ -36,7 +36,7 @@ pub fn is_plain_timestamp(text: &[u8]) -> bool {
 }
 
 /// Values that one engine holds and the others refuse by themselves: PostgreSQL's infinities and far years, MySQL's
-/// zero dates and its times beyond a day.
+/// zero and impossible dates, and its times beyond a day.
 fn is_engines_own(text: &str, kind: &Kind) -> bool {
     let is_digits = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit() || b"-:.+ ".contains(&byte));
     let leading = text.bytes().take_while(u8::is_ascii_digit).count();
@@ -49,6 +49,7 @@ fn is_engines_own(text: &str, kind: &Kind) -> bool {
     matches!(text, "infinity" | "-infinity")
         || text.strip_suffix(" BC").is_some_and(is_digits)
         || (is_digits(text) && (has_zero_part || is_far))
+        || (*kind == Kind::Date && is_plain_timestamp(format!("{text} 00:00:00").as_bytes()))
 }
 
 /// A text with a zone gives the time in UTC.

@@ -30,6 +30,8 @@ pub struct Header {
     pub seen: Seen,
     pub packed_at: Millis,
     pub highest_stamp: Millis,
+    /// The origin takes its new ids in blocks, which other nodes' counters must leap over.
+    pub takes_blocks: bool,
     pub tables: Vec<TableChanges>,
     /// The parts of a list of [`crate::Note`]s.
     pub notes: Range<u32>,

@@ -73,6 +73,7 @@ impl TrailSorter {
         Ok(())
     }
 
+    #[expect(clippy::result_large_err, reason = "`coalesce` hands two entries back as its `Err`")]
     pub fn finish(mut self) -> Box<dyn Iterator<Item = Result<Entry>>> {
         self.fold();
         let newest = Box::new(self.entries.into_iter().map(Ok));

@@ -18,7 +18,11 @@ fn layout() -> Layout {
 
 fn random_value(rng: &mut StdRng) -> Value {
     let digits = |rng: &mut StdRng, form: &str| -> String {
-        form.chars().map(|mark| mark.to_digit(10).map_or(mark, |most| char::from_digit(rng.random_range(0..=most), 10).unwrap())).collect()
+        form.chars()
+            .map(|mark| {
+                mark.to_digit(10).map_or(mark, |most| char::from_digit(rng.random_range(0..=most), 10).unwrap())
+            })
+            .collect()
     };
     match rng.random_range(0..9) {
         0 => Value::Null,
@@ -44,7 +48,8 @@ fn random_changes(rng: &mut StdRng) -> Vec<Change> {
         let mut change = Change::new(key.clone(), Op::ALL[rng.random_range(0..5)], rng.random());
         change.dangling = rng.random();
         change.old_key = rng.random_bool(0.1).then(|| Box::new(key));
-        change.birth = rng.random_bool(0.1).then(|| Box::new(SessionId { origin: Origin(rng.random()), number: rng.random() }));
+        change.birth =
+            rng.random_bool(0.1).then(|| Box::new(SessionId { origin: Origin(rng.random()), number: rng.random() }));
         for field in 0..3 {
             let time = if rng.random() { change.time } else { rng.random() };
             let difference = rng.random_bool(0.2).then(|| Box::new(random_value(rng)));
@@ -81,19 +86,30 @@ fn a_cut_blob_is_refused_and_a_garbled_one_never_panics() {
 /// Run with `HUBCAP_BLESS=1` to write the file anew, which only a new format version may need.
 #[test]
 fn the_golden_file_reads_as_it_always_has() {
-    let values = [Value::Null, Value::Int(-7), Value::Real(0.1 + 0.2), Value::Real(9.95), Value::Decimal("12.50".into())];
+    let values =
+        [Value::Null, Value::Int(-7), Value::Real(0.1 + 0.2), Value::Real(9.95), Value::Decimal("12.50".into())];
     let values = values.into_iter().chain(["чай".into(), "2026-01-31 13:05:00".into(), vec![0, 255].into()]);
     let other = SessionId { origin: Origin(9), number: 4 };
-    let mut changes: Vec<_> = values.zip(0..).zip(Op::ALL.into_iter().cycle()).map(|((value, key), op)| {
-        let count = Cell { field: 2, time: 1005, value: Value::Int(3), difference: Some(Box::new(Value::Int(key))) };
-        Change { cells: vec![Cell { field: 0, time: 1000, value, difference: None }, count], ..Change::new(key.into(), op, 1000) }
-    }).collect();
-    (changes[0].old_key, changes[1].birth, changes[2].dangling) = (Some(Box::new(99.into())), Some(Box::new(other)), true);
+    let mut changes: Vec<_> = values
+        .zip(0..)
+        .zip(Op::ALL.into_iter().cycle())
+        .map(|((value, key), op)| {
+            let count =
+                Cell { field: 2, time: 1005, value: Value::Int(3), difference: Some(Box::new(Value::Int(key))) };
+            Change {
+                cells: vec![Cell { field: 0, time: 1000, value, difference: None }, count],
+                ..Change::new(key.into(), op, 1000)
+            }
+        })
+        .collect();
+    (changes[0].old_key, changes[1].birth, changes[2].dangling) =
+        (Some(Box::new(99.into())), Some(Box::new(other)), true);
     let loss = Loss::Value { field: "a".into(), lost: "x".into(), kept: Value::Null };
     let notes = [Note::Settled(Conflict { table: "t".into(), key: 1.into(), loss, loser: other, winner: Origin(5) })];
     let column = Column { name: "k".into(), kind: Kind::BIGINT, native: "bigint".into(), ..Column::default() };
     let table = Table { name: "t".into(), columns: vec![column], primary_key: vec![0], ..Table::default() };
-    let definition = Definition { dialect: Dialect::Postgres, table, all_fields: true, natural_keys: false, document: None };
+    let definition =
+        Definition { dialect: Dialect::Postgres, table, all_fields: true, natural_keys: false, document: None };
     let blobs = vec![BlobEntry { rows: changes.len(), rekeys: 1, first: 0.into(), last: 7.into(), parts: 1..2 }];
     let parts = [blob::encode(&layout(), &changes).unwrap(), Note::encode(&notes).unwrap()];
     let header = Header {
@@ -105,6 +121,7 @@ fn the_golden_file_reads_as_it_always_has() {
         seen: [other].into_iter().collect(),
         packed_at: 2000,
         highest_stamp: 1005,
+        takes_blocks: true,
         tables: vec![TableChanges { layout: layout(), definition: Some(definition), blobs }],
         notes: 2..3,
         parts: parts.iter().map(|part| Part { bytes: part.len(), hash: Hash::of(part) }).collect(),

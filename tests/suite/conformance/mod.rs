@@ -1,14 +1,24 @@
 //! What every engine must do, as a node and as a hub.
 
+mod applications;
 mod constraints;
 mod crashes;
 mod files;
 mod joining;
 mod merging;
+mod numbering;
 mod reviewing;
 
-pub const ALL: &[&[crate::Case]] =
-    &[merging::CASES, constraints::CASES, joining::CASES, files::CASES, crashes::CASES, reviewing::CASES];
+pub const ALL: &[&[crate::Case]] = &[
+    merging::CASES,
+    constraints::CASES,
+    joining::CASES,
+    files::CASES,
+    crashes::CASES,
+    reviewing::CASES,
+    numbering::CASES,
+    applications::CASES,
+];
 
 pub const ITEM: &str = "CREATE TABLE item (id INTEGER PRIMARY KEY, name VARCHAR(40), price INTEGER, stock INTEGER)";
 pub const TEA: &str = "INSERT INTO item VALUES (1, 'tea', 3, 10), (2, 'jam', 5, 20)";

@@ -41,11 +41,6 @@ trait Workload: Default + 'static {
     /// The node has just committed a pack, which may have made no session.
     fn packed(&mut self, _nth: usize, _node: &Db) {}
 
-    /// Does what a person would about held rows. Says whether anything was done.
-    fn mend(&mut self, _nodes: &[Db], _rng: &mut StdRng) -> bool {
-        false
-    }
-
     fn check(&self, nodes: &[Db]);
 }
 
@@ -187,19 +182,10 @@ fn simulate<W: Workload>(net: &mut Net, seed: u64) {
             }
         }
     }
-    for _ in 0..100 {
-        let moves = |nth| {
-            let report = visit(&world, nth, false, |node| node.sync(&SyncOptions::default()));
-            report.packed.sessions + report.uploaded.sessions + report.applied.sessions + report.counts.busy
-        };
-        assert!(
-            (0..12).any(|_| (0..world.nodes.len()).map(moves).sum::<usize>() == 0),
-            "the nodes keep sending sessions"
-        );
-        world.workload.borrow().check(&world.nodes);
-        if !world.workload.borrow_mut().mend(&world.nodes, &mut world.rng.borrow_mut()) {
-            return;
-        }
-    }
-    panic!("the held rows cannot be mended");
+    let moves = |nth| {
+        let report = visit(&world, nth, false, |node| node.sync(&SyncOptions::default()));
+        report.packed.sessions + report.uploaded.sessions + report.applied.sessions + report.counts.busy
+    };
+    assert!((0..12).any(|_| (0..world.nodes.len()).map(moves).sum::<usize>() == 0), "the nodes keep sending sessions");
+    world.workload.borrow().check(&world.nodes);
 }

@@ -22,10 +22,10 @@ const SCHEMA: &str = "
     CREATE TABLE customer (id INT PRIMARY KEY, tag INTEGER, email VARCHAR(30) NOT NULL UNIQUE, visits INTEGER);
     CREATE TABLE bill (id INT PRIMARY KEY, tag INTEGER, customer_id INT NOT NULL, note INTEGER,
       FOREIGN KEY (customer_id) REFERENCES customer (id) ON UPDATE CASCADE);
-    CREATE TABLE line (id INT PRIMARY KEY, tag INTEGER, bill_id INT NOT NULL, bill_tag INTEGER, quantity INTEGER,
+    CREATE TABLE line (id {auto}, tag INTEGER, bill_id INT NOT NULL, bill_tag INTEGER, quantity INTEGER,
       FOREIGN KEY (bill_id) REFERENCES bill (id) ON DELETE CASCADE);
     CREATE TABLE part (id INT PRIMARY KEY, tag INTEGER, parent INT, FOREIGN KEY (parent) REFERENCES part (id));
-    CREATE TABLE sale (id INT PRIMARY KEY, tag INTEGER, quantity INTEGER);
+    CREATE TABLE sale (id {auto}, tag INTEGER, quantity INTEGER);
     CREATE TABLE stock (id INT PRIMARY KEY, tag INTEGER, units INTEGER);
     CREATE TABLE register (id INT PRIMARY KEY, sold INTEGER);
     INSERT INTO register VALUES (1, 0)";
@@ -89,7 +89,7 @@ impl Workload for Shops {
         let set_email = |id, email: &str| format!("UPDATE customer SET email = '{email}' WHERE id = {id}");
         let add_line = |bill: &str| {
             format!(
-                "INSERT INTO line (id, tag, bill_id, bill_tag, quantity) SELECT {next}, {next}, id, tag, {quantity} FROM bill WHERE {bill}"
+                "INSERT INTO line (tag, bill_id, bill_tag, quantity) SELECT {next}, id, tag, {quantity} FROM bill WHERE {bill}"
             )
         };
         // A key that is deleted and inserted between two packs is one row, replaced; such a row has no single tag.
@@ -126,7 +126,7 @@ impl Workload for Shops {
             15 => format!("INSERT INTO part VALUES ({}, {tag}, {part})", 10_000 - tag),
             16 => format!("UPDATE part SET parent = {parent} WHERE id = {part}"),
             17 => format!("DELETE FROM part WHERE id = {part}"),
-            _ => format!("INSERT INTO sale (id, tag, quantity) VALUES ({tag}, {tag}, {quantity})"),
+            _ => format!("INSERT INTO sale (tag, quantity) VALUES ({tag}, {quantity})"),
         };
         if self.attempt(node, &sql) && sql.starts_with("INSERT INTO sale") {
             self.sold += quantity;
@@ -149,6 +149,9 @@ impl Workload for Shops {
                 ));
                 assert_eq!(orphans, "", "orphans in {child} on {}", node.name);
             }
+            let clashes =
+                "SELECT row_key FROM rpl_held WHERE table_name IN ('line', 'sale') AND reason LIKE '%same key%'";
+            assert_eq!(node.rows(clashes), "", "generated ids clash on {}", node.name);
             let strays = node.rows("SELECT l.id FROM line l JOIN bill b ON b.id = l.bill_id WHERE b.tag <> l.bill_tag");
             assert_eq!(strays, "", "lines with another's bill on {}", node.name);
             assert_eq!(
@@ -172,12 +175,7 @@ impl Workload for Shops {
                         row[0]
                     )) > 0
                 };
-                assert!(
-                    [a, b].iter().any(reported),
-                    "{} and {} differ in {table} {row:?}, unreported",
-                    a.name,
-                    b.name
-                );
+                assert!([a, b].iter().any(reported), "{} and {} differ in {table} {row:?}, unreported", a.name, b.name);
             }
         }
     }

@@ -2,7 +2,7 @@ use std::io::{BufWriter, Write};
 
 use anyhow::Result;
 use hubcap_engine::Address;
-use hubcap_exchange::{Held, Node, OpenConflict, WaitKind};
+use hubcap_exchange::{Held, Keep, Node, OpenConflict, WaitKind};
 use hubcap_session::Loss;
 use hubcap_session::merge::Edit;
 use itertools::Itertools;
@@ -21,6 +21,7 @@ An ID may be cut short.
 Examples:
   hubcap conflicts shop1.db
   hubcap conflicts shop1.db restore 3fa85f64
+  hubcap conflicts shop1.db keep 9c1d04e7 both
   hubcap conflicts shop1.db retry")]
 pub struct Conflicts {
     db: String,
@@ -47,6 +48,24 @@ enum Remedy {
     Retry { id: Option<String> },
     /// Give up a held change, on this node only
     Discard { id: String },
+    /// Settle two different rows with one key, on every node
+    Keep {
+        id: String,
+        which: Which,
+        /// With `both`: the new key of this node's row [default: a free number]
+        #[arg(long)]
+        key: Option<String>,
+    },
+}
+
+#[derive(Clone, clap::ValueEnum)]
+enum Which {
+    /// Delete the held row and what depends on it
+    Mine,
+    /// Delete this node's row and what depends on it
+    Theirs,
+    /// Renumber this node's row and what depends on it
+    Both,
 }
 
 impl Conflicts {
@@ -72,6 +91,14 @@ impl Conflicts {
                 let report = node.retry(id.as_deref())?;
                 say!("wrote {}", count(before.saturating_sub(node.held_rows()?.len()), "held row"));
                 return super::sync::conclude(report, &self.db, true);
+            }
+            Remedy::Keep { id, which, key } => {
+                let keep = match which {
+                    Which::Mine => Keep::Mine,
+                    Which::Theirs => Keep::Theirs,
+                    Which::Both => Keep::Both(key),
+                };
+                say!("{}; the next sync carries it", node.keep(&id, &keep)?);
             }
             Remedy::Discard { id } => {
                 let held = node.discard(&id)?;

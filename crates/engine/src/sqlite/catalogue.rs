@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use hubcap_capture::sql::SqlFile;
-use hubcap_capture::sql_file;
 use hubcap_capture::sqlite::{quote, rowid_alias};
+use hubcap_capture::{Routine, sql_file};
 use hubcap_model::*;
 use itertools::Itertools;
 use rusqlite::Connection;
@@ -13,19 +13,12 @@ use rusqlite::Connection;
 use super::create::{affinity_of, kind_of};
 use super::tokens::{self, Token};
 use super::values::query;
+use crate::catalogue::{flag, text};
 use crate::{Catalogue, OwnTrigger, is_own_table};
 
 pub const SQL: SqlFile = sql_file!("sqlite/catalogue.sql");
 
 const BUILT_IN_COLLATIONS: [&str; 3] = ["BINARY", "NOCASE", "RTRIM"];
-
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-fn flag(value: &Value) -> bool {
-    value.as_int().is_some_and(|number| number != 0)
-}
 
 pub fn read(connection: &Connection) -> Result<Catalogue> {
     let objects = query(connection, SQL.get("objects"), &[])?;
@@ -63,14 +56,20 @@ pub fn read(connection: &Connection) -> Result<Catalogue> {
     name_implied_parent_columns(&mut catalogue.tables);
     for trigger in triggers {
         let (name, on, sql) = (text(&trigger[1]), text(&trigger[2]), text(&trigger[3]));
-        if OwnTrigger::capture_of(name).is_some() {
-            catalogue.own_triggers.push(OwnTrigger { name: name.to_owned(), table: quote(on) });
+        if Routine::stem(name).is_some() {
+            catalogue.own_triggers.push(OwnTrigger { name: name.to_owned(), table: Some(quote(on)) });
         } else if let Some(table) = catalogue.tables.iter_mut().find(|table| table.name.eq_ignore_ascii_case(on)) {
             let events = [("INSERT", Event::Insert), ("UPDATE", Event::Update), ("DELETE", Event::Delete)];
             let event = tokens::split(sql).iter().find_map(|token| events.into_iter().find(|(word, _)| token.is(word)));
             let events = event.into_iter().map(|(_, event)| event).collect();
-            table.triggers.push(Trigger { name: name.to_owned(), events, body: sql.to_owned() });
-            table.untranslated.push(format!("the trigger {name}"));
+            let is_before = tokens::find(&tokens::split(sql), &["AFTER"]).is_none();
+            table.add_trigger(Trigger {
+                name: name.to_owned(),
+                events,
+                is_before,
+                body: sql.to_owned(),
+                calls_routine: false,
+            });
         }
     }
     Ok(catalogue)
@@ -96,10 +95,10 @@ fn read_table(connection: &Connection, mut table: Table, sources: &HashMap<&str,
             collation: tokens::find(&outermost, &["COLLATE"]).and_then(|at| outermost.get(at + 1)).map(Token::unquoted),
             nullable: !flag(&row[2]),
             default: default.flatten().filter(|default| *default != ColumnDefault::Literal(Value::Null)),
-            auto_numbered: false,
             generated: flag(&row[5]),
             name,
             native,
+            ..Column::default()
         });
     }
     table.primary_key = key.into_iter().sorted().map(|(_, at)| at).collect();

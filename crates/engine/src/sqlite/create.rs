@@ -73,7 +73,7 @@ fn declare(kind: &Kind) -> String {
 }
 
 pub fn creation(definitions: &[&Definition], catalogue: &Catalogue) -> Result<Creation> {
-    let mut creation = Creation::of(definitions, catalogue, |table, from, lacks| {
+    let mut creation = Creation::of(definitions, catalogue, Dialect::Sqlite, |table, from, lacks| {
         table.schema = None;
         if from != Dialect::Sqlite {
             translate(table);
@@ -96,6 +96,13 @@ fn translate(table: &mut Table) {
     for column in &mut table.columns {
         column.native = if column.auto_numbered { "INTEGER".to_owned() } else { declare(&column.kind) };
         column.affinity = Some(affinity_of(&column.native, false));
+    }
+    // A lone INTEGER key would number itself, which the original does not.
+    if let [at] = table.primary_key[..]
+        && table.columns[at].native == "INTEGER"
+        && !table.columns[at].auto_numbered
+    {
+        table.columns[at].native = "INT".to_owned();
     }
     if !matches!(table.primary_key[..], [at] if table.columns[at].native == "INTEGER") && !table.primary_key.is_empty()
     {
@@ -123,7 +130,7 @@ fn statements(creation: &Creation, table: &Table, catalogue: &Catalogue) -> Vec<
         let mut words = vec![quote(&column.name), type_name(&column.native)];
         if rowid_alias(table) == Some(at) {
             words.push("PRIMARY KEY".to_owned());
-            words.extend(table.has(Trait::Autoincrement).then(|| "AUTOINCREMENT".to_owned()));
+            words.extend(column.auto_numbered.then(|| "AUTOINCREMENT".to_owned()));
         }
         words.extend((!column.nullable && rowid_alias(table) != Some(at)).then(|| "NOT NULL".to_owned()));
         words.extend(column.collation.iter().map(|name| format!("COLLATE {}", quote(name))));
@@ -185,11 +192,6 @@ fn type_name(native: &str) -> String {
         "TINYINT",
         "VARCHAR",
     ];
-    let is_size =
-        |size: &str| size.split(',').count() <= 2 && size.split(',').all(|number| number.trim().parse::<i32>().is_ok());
-    let name = match native.strip_suffix(')').and_then(|rest| rest.split_once('(')) {
-        Some((name, size)) if is_size(size) && !name.is_empty() => name,
-        _ => native,
-    };
-    if WORDS.iter().any(|word| word.eq_ignore_ascii_case(name)) { native.to_owned() } else { quote(native) }
+    let (name, is_sized) = ddl::split_size(native);
+    if is_sized && WORDS.iter().any(|word| word.eq_ignore_ascii_case(name)) { native.to_owned() } else { quote(native) }
 }

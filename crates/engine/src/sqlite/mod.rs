@@ -2,6 +2,7 @@
 
 mod apply;
 mod catalogue;
+mod counters;
 mod create;
 mod errors;
 mod tokens;
@@ -78,7 +79,12 @@ impl Database for Sqlite {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { single_writer: true, enforces_foreign_keys: false }
+        Capabilities {
+            single_writer: true,
+            enforces_foreign_keys: false,
+            truncates_unlogged: false,
+            counters_climb: true,
+        }
     }
 
     fn types(&self) -> SqlFile {
@@ -94,7 +100,7 @@ impl Database for Sqlite {
         match file.try_lock() {
             Ok(()) => self.run_lock = Some(file),
             Err(TryLockError::WouldBlock) => {
-                bail!(DbError::new(ErrorKind::Busy, "another run of hubcap holds the lock"))
+                bail!(DbError::locked())
             }
             Err(TryLockError::Error(error)) => bail!("cannot lock {}: {error}", path.display()),
         }
@@ -157,17 +163,29 @@ impl Database for Sqlite {
         self.applying.end(&self.connection)
     }
 
+    fn next_ids(&mut self, columns: &[(&Table, usize)]) -> Result<Vec<i64>> {
+        columns.iter().map(|(table, column)| self.next_id(table, *column)).collect()
+    }
+
+    fn set_next_id(&mut self, table: &Table, _: usize, next: i64) -> Result<()> {
+        self.raise_counter(table, next)
+    }
+
+    fn make_counters(&mut self, columns: &[(&Table, usize)]) -> Result<Vec<String>> {
+        self.convert_keys(&columns.iter().map(|(table, _)| *table).collect::<Vec<_>>())
+    }
+
     fn log_statements(&self, log: &Log, existing: Option<&Table>) -> Vec<String> {
         // Columns without a type keep each value in its storage class.
         let create = |columns: Vec<String>| vec![format!("CREATE TABLE {} ({})", log.table.name, columns.join(", "))];
         ddl::log_statements(Dialect::Sqlite, &log.table, existing, |column| column.name.clone(), create)
     }
 
-    fn triggers(&self, table: &Replicated, log: &Log, _: &[Replicated], _: &Catalogue) -> Vec<Routine> {
+    fn triggers(&self, table: &Replicated, log: &Log, _: &Catalogue) -> Vec<Routine> {
         hubcap_capture::sqlite::triggers(table, log)
     }
 
-    fn replace_triggers(&self, _: &[&Table], old: &[&OwnTrigger], new: &[Routine]) -> Vec<String> {
+    fn replace_triggers(&self, old: &[&OwnTrigger], new: &[Routine], _: &[Replicated], _: &Catalogue) -> Vec<String> {
         let drops = old.iter().map(|trigger| format!("DROP TRIGGER {}", quote(&trigger.name)));
         drops.chain(new.iter().map(|routine| routine.sql.clone())).collect()
     }

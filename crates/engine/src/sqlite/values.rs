@@ -78,6 +78,7 @@ pub fn select(connection: &Connection, select: &Select<'_>, sink: RowSink<'_>) -
     };
     match select.filter {
         Filter::All => stream(&mut *prepare("")?, [], sink),
+        Filter::First => stream(&mut *prepare(" LIMIT 1")?, [], sink),
         Filter::Between(column, low, high) => {
             let mut statement = prepare(&format!(" WHERE {} BETWEEN ? AND ?", names(&[column])))?;
             stream(&mut statement, &[low.into(), high.into()], sink)

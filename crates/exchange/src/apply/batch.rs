@@ -18,6 +18,7 @@ use crate::node::{Head, Heads, Node, SQL, State};
 use crate::schema::Schema;
 use crate::shelf::{self, Sealed, Shelf, Span};
 use crate::store;
+use crate::truncation::{self, Occasion};
 use crate::{Tally, install, logs, rows};
 
 /// Sessions are folded into one transaction up to this many rows.
@@ -69,6 +70,9 @@ impl Node {
         applied.names = blocked.iter().map(|sealed| (sealed.header.id.origin, sealed.header.node.clone())).collect();
         problems.extend(self.mismatches(&ready));
 
+        if !ready.is_empty() {
+            self.arrange_ids(&ready.iter().map(|sealed| &*sealed.header).collect_vec(), false)?;
+        }
         let counts = self.counts()?;
         if ready.is_empty() && counts.held + counts.busy == 0 && !self.states.contains(&State::Adopt) {
             return Ok(applied);
@@ -201,8 +205,10 @@ impl Node {
             waiting: Waiting::load(db, schema)?,
             found: notes(db, batch.sessions)?,
             entries: vec![Vec::new(); schema.tables.len()],
-            revived: HashSet::new(), markers: Vec::new(),
+            revived: HashSet::new(),
+            markers: Vec::new(),
         };
+        let had_steps = ledger.waiting.tables.iter().map(|steps| !steps.is_empty()).collect_vec();
         db.begin_apply(&schema.tables, &schema.catalogue)?;
         let mut applying = Applying {
             db,
@@ -227,6 +233,8 @@ impl Node {
         applying.run()?;
         let ledger = applying.ledger;
         db.end_apply()?;
+        let written = (0..incoming.len()).filter(|table| !incoming[*table].is_empty() || had_steps[*table]);
+        truncation::watch(db, schema, written, Occasion::Apply)?;
 
         let done = ledger.save(db, schema, &batch.heads, now)?;
         batch.heads.save(db, &self.heads)?;

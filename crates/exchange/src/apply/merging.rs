@@ -107,7 +107,8 @@ impl Applying<'_> {
         let may_be_shared = |at: &usize| {
             let meets_row = rows.has(*at) && changes[*at].iter().any(|recorded| recorded.change.op == Op::Insert);
             let has_steps = !self.ledger.waiting.at(table, keys[*at]).is_empty();
-            (!replicated.plan.natural_keys && (meets_row || has_steps)) || merge::needs_whole_history(&versions(&retained[*at], changes[*at]))
+            (!replicated.plan.natural_keys && (meets_row || has_steps))
+                || merge::needs_whole_history(&versions(&retained[*at], changes[*at]))
         };
         let shared = (0..keys.len()).filter(may_be_shared).collect_vec();
         let shared_keys = shared.iter().map(|at| keys[*at]).collect_vec();

@@ -181,9 +181,7 @@ impl Applying<'_> {
     fn retry(&mut self, tables: Range<usize>) -> Result<bool> {
         let mut planned: Vec<Planned> = Vec::new();
         for table in tables {
-            let is_due = |step: &Step| {
-                step.action != Action::Delete || self.schema.tables[table].document.is_some()
-            };
+            let is_due = |step: &Step| step.action != Action::Delete || self.schema.tables[table].document.is_some();
             let keys = self.ledger.waiting.keys_with(table, is_due);
             if !keys.is_empty() {
                 let (mut rows, busy) = self.read_rows(table, &keys.iter().collect_vec(), Lock::Update)?;

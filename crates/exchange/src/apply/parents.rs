@@ -51,7 +51,9 @@ impl Applying<'_> {
             if let Some((parent, _)) = link.parent.as_ref().filter(|_| link.refers_to_key && !referrers.is_empty()) {
                 self.refresh_pending(*parent)?;
                 // A row that the application has inserted since the pack is not the one that these children mean.
-                let is_new = |tuple: &Key| self.pending[*parent].get(tuple).is_some_and(|trail| trail.net_op(true) == Some(Op::Insert));
+                let is_new = |tuple: &Key| {
+                    self.pending[*parent].get(tuple).is_some_and(|trail| trail.net_op(true) == Some(Op::Insert))
+                };
                 let children = referrers.iter().filter(|(tuple, _)| is_new(tuple)).flat_map(|(_, children)| children);
                 fates.extend(children.map(|child| (*child, Wait { kind: WaitKind::Busy, reason: BUSY.to_owned() })));
             }
@@ -98,7 +100,7 @@ impl Applying<'_> {
         let mut is_doubtful = referrers
             .iter()
             .map(|(tuple, children)| {
-    let has_waited = children.iter().any(|child| planned[*child].step.wait.is_some());
+                let has_waited = children.iter().any(|child| planned[*child].step.wait.is_some());
                 has_waited
                     || self
                         .ledger

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use hubcap_engine::{Row, Verb};
-use hubcap_model::{Key, Value, counter};
+use hubcap_model::{Event, Key, Value, counter};
 use hubcap_session::merge::{Edit, Edits};
 use hubcap_session::{Loss, Trail};
 
@@ -118,7 +118,7 @@ impl Applying<'_> {
         let has_resident_step = !residents.is_empty();
         for step in residents.into_iter().chain(absent) {
             let waits = match (step.action, &row) {
-                _ if step.waits_for(WaitKind::Discarded) => Some(step),
+                _ if step.waits_for(WaitKind::Discarded) || step.waits_for(WaitKind::Rejected) => Some(step),
                 _ if is_busy => Some(step.waiting(WaitKind::Busy, BUSY)),
                 (Action::Insert | Action::Rewrite, None) if !is_taken => {
                     is_taken = true;
@@ -203,6 +203,16 @@ impl Applying<'_> {
             planned.push(unposting);
             return None;
         }
+        if step.action == Action::Rewrite
+            && yielded.is_none()
+            && !cells.is_empty()
+            && self.replaces_by_deleting(table, key)
+        {
+            let mut delete = Planned::new(table, key, Verb::Delete, step.clone(), Vec::new(), None);
+            delete.detail.as_mut()?.remainder = Some(step);
+            planned.push(delete);
+            return None;
+        }
         step.reposts = false;
         let mut update = Planned::new(table, key, Verb::Update, step, cells, Some(row.clone()));
         self.put_off_posting(&mut update);
@@ -211,6 +221,26 @@ impl Applying<'_> {
         }
         planned.push(update);
         None
+    }
+
+    /// An application that edits a row by deleting and inserting it may have no trigger for updates.
+    fn replaces_by_deleting(&self, table: usize, key: &Key) -> bool {
+        let has_trigger =
+            |event| self.schema.tables[table].table.triggers.iter().any(|trigger| trigger.events.contains(&event));
+        let name = self.schema.tables[table].name();
+        let is_parent = || {
+            self.schema
+                .catalogue
+                .tables
+                .iter()
+                .flat_map(|child| &child.foreign_keys)
+                .any(|key| key.parent.eq_ignore_ascii_case(name))
+        };
+        has_trigger(Event::Delete)
+            && !has_trigger(Event::Update)
+            && !self.is_copy[table]
+            && !self.moved[table].contains(key)
+            && !is_parent()
     }
 
     /// An edit made since the pack wins over `step`, because it will be stamped above it.

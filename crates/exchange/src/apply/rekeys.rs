@@ -197,8 +197,7 @@ impl<'a> Applying<'a> {
     pub(super) fn set(&mut self, table: usize, key: &Key, columns: &[usize], values: &[Value]) -> Result<bool> {
         let replicated = &self.schema.tables[table];
         let values = key.iter().chain(values).collect_vec();
-        let write =
-            Write { table: &replicated.table, verb: Verb::Update, key: &replicated.key, columns, values: &values };
+        let write = Write::to(replicated, Verb::Update, columns, &values);
         let is_poisoned = self.poisoned.contains_key(&(table, key.clone()));
         Ok(!is_poisoned && self.attempt(&[write], Some(1), true, |_| (table, key))?.is_none())
     }

@@ -114,7 +114,10 @@ impl Applying<'_> {
                 let writes = shapes
                     .iter()
                     .zip(&values)
-                    .map(|(shape, values)| write_of(self.schema, shape, values))
+                    .map(|(shape, values)| Write {
+                        is_cycle: true,
+                        ..Write::to(&self.schema.tables[shape.table], shape.verb, &shape.columns, values)
+                    })
                     .collect_vec();
                 match self.attempt(&writes, None, true, |_| planned[cycle[0]].place())? {
                     Some(_) if !narrow => return Ok(false),
@@ -189,7 +192,12 @@ impl Applying<'_> {
         let width = values.len() / shape.rows.len();
         let mut ranges = Vec::from_iter(std::iter::once(0..shape.rows.len()));
         while let Some(range) = ranges.pop() {
-            let write = write_of(self.schema, shape, &values[range.start * width..range.end * width]);
+            let write = Write::to(
+                &self.schema.tables[shape.table],
+                shape.verb,
+                &shape.columns,
+                &values[range.start * width..range.end * width],
+            );
             let row_at = |nth: usize| planned[shape.rows[range.start + nth]].place();
             match self.attempt(&[write], Some(range.len()), narrow, row_at)? {
                 None => {}
@@ -244,11 +252,6 @@ fn refusal<'p>(error: anyhow::Error, row_at: impl Fn(usize) -> (usize, &'p Key))
         return Err(Poisoned { table, key: key.clone(), reason: message.clone() }.into());
     }
     Ok((Wait { kind, reason: message.clone() }, *row))
-}
-
-fn write_of<'a>(schema: &'a crate::schema::Schema, shape: &'a Shape<'_>, values: &'a [&'a Value]) -> Write<'a> {
-    let table = &schema.tables[shape.table];
-    Write { table: &table.table, verb: shape.verb, key: &table.key, columns: &shape.columns, values }
 }
 
 /// Rows by level, as single rows and as cycles. A row depends only on earlier levels and on its own cycle.

@@ -21,13 +21,12 @@ use crate::history::Timeline;
 use crate::hub::Hub;
 use crate::node::{Heads, Identity, Node, State};
 use crate::shelf::{Shelf, Span};
-use crate::{Observer, SyncOptions, SyncReport, rows};
+use crate::{Observer, SyncOptions, SyncReport, numbering, rows};
 use compare::Comparison;
 pub use compare::recheck_copy;
 use selection::Published;
 pub use selection::Selection;
 use setup::Setup;
-pub use setup::capture_statements;
 
 #[derive(Clone, Debug, Default)]
 pub struct InstallOptions {
@@ -82,6 +81,16 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
     }
     ensure_copies(&mut *db, hub.as_mut(), &setup, &sessions)?;
 
+    if let Some(hub) = &mut hub {
+        let mut roster = hub.find_roster(identity.origin)?;
+        roster.iter_mut().for_each(|roster| {
+            roster
+                .members
+                .retain(|member| member.departed || member.name.to_lowercase() != identity.name.to_lowercase())
+        });
+        identity.lane = numbering::choose_lane(&mut *db, &setup.schema.tables, roster.as_ref())?;
+    }
+
     let mut report = setup.report(&identity, is_new, published.0.is_empty());
     if options.dry_run {
         report.script = setup.script(&mut *db)?;
@@ -91,26 +100,28 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
         return Ok(report);
     }
     if is_new {
-        let mut hub = Hub::open(
-            &Address::parse(&identity.hub).map(|known| options.hub.clone().unwrap_or(known))?,
-            Open::OrCreate,
-        )?;
-        identity.slot = hub.register(&identity, db.dialect()).with_context(|| hub.context())?;
+        let mut hub = Hub::open(options.hub.as_ref().context("a new node needs --hub")?, Open::OrCreate)?;
+        identity.slot = hub.register(&identity, db.capabilities().counters_climb).with_context(|| hub.context())?;
         db = address.open(Open::OrCreate)?;
         db.lock_run().with_context(|| address.to_string())?;
     } else if !setup.removed.is_empty() {
         // What the departing tables have logged still travels. A table that is gone has nothing to say.
-        drop(db);
-        Node::open(address, Rc::clone(&observer)).map_or(Ok(()), |mut node| node.pack(&mut Vec::new()).map(|_| ()))?;
-        db = address.open(Open::Existing)?;
-        db.lock_run()?;
+        if let Ok(mut node) = Node::open_to_read(address) {
+            node.pack(&mut Vec::new())?;
+        }
     }
     observer.reached("install.before_commit")?;
     setup.carry_out(&mut *db, &identity, is_new).with_context(|| address.to_string())?;
     observer.reached("install.after_commit")?;
 
+    let advice = options.hub.iter().chain([address]).filter_map(Address::password_advice).unique();
+    report.notes.extend(advice.map(|advice| format!("No password is stored. For runs without one, {advice}.")));
     let mut node = Node::load(db, address, observer)?;
     report.archive = Some(node.archive_folder()?);
+    report.notes.extend(node.arrange_ids(&sessions.iter().map(|session| &**session).collect_vec(), is_new)?);
+    if let Some(hub) = options.hub.as_ref() {
+        report.notes.extend(node.id_lifetimes(&node.connect_hub(Some(hub))?.roster(identity.origin)?));
+    }
     if options.hub.is_some() || node.states.iter().any(|state| *state != State::Live) {
         report.sync = Some(node.sync(&SyncOptions { hub: options.hub.clone(), offline: false })?);
     }
@@ -146,6 +157,8 @@ fn introduce(address: &Address, options: &InstallOptions) -> Result<Standing> {
         origin,
         name,
         slot: 0,
+        lane: None,
+        keeps_to_blocks: false,
         hub: hub_address,
         archive: None,
         clock_offset: 0,

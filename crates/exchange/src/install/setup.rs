@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail};
-use hubcap_capture::sql::{SqlFile, quote_table};
+use hubcap_capture::sql::SqlFile;
 use hubcap_capture::{Replicated, TableConfig, sql_file};
-use hubcap_engine::{Catalogue, Creation, Database, OwnTrigger, Transaction};
+use hubcap_engine::{Creation, Database, Transaction};
 use hubcap_model::find_name;
 use itertools::Itertools;
 
@@ -13,7 +13,7 @@ use super::InstallReport;
 use super::selection::{Chosen, Published, Selection};
 use crate::node::{Capture, Identity, SQL, State};
 use crate::schema::Schema;
-use crate::{STATE_VERSION, check, config, conflicts, store};
+use crate::{STATE_VERSION, check, config, conflicts, store, triggers};
 
 const TABLES: [SqlFile; 2] = [sql_file!("common/node_tables.sql"), crate::hub::TABLES[0]];
 
@@ -35,6 +35,14 @@ impl Setup {
         let mut catalogue = db.catalogue()?;
         let listed = config::read(db, &catalogue)?;
         let Chosen { mut configs, left_out } = selection.choose(db, &catalogue, &listed, published, is_new)?;
+        let rights =
+            db.missing_rights(&configs.iter().filter_map(|config| catalogue.table(&config.table)).collect_vec())?;
+        if !rights.is_empty() {
+            bail!(
+                "this account lacks rights, so nothing was changed; have an administrator run:\n  {};",
+                rights.join(";\n  ")
+            );
+        }
         let lacking = configs.iter().filter(|config| catalogue.table(&config.table).is_none());
         let lacking =
             lacking.filter_map(|config| published.get(&config.table)).map(|(_, definition)| definition).collect_vec();
@@ -64,7 +72,10 @@ impl Setup {
                     (last_id, if known.is_some() { State::Adopt } else { State::Publish })
                 }
             };
-            let plan = config.resolve(table, captured.as_ref().map(|capture| &capture.plan))?;
+            let mut plan = config.resolve(table, captured.as_ref().map(|capture| &capture.plan))?;
+            if let Some((_, definition)) = published.get(&config.table) {
+                plan.highest_id = highest_id(&definition.table);
+            }
             tables.push(Replicated::bind(id, plan, table.clone())?);
             states.insert(id, state);
             kept.extend(captured.map(|capture| capture.id));
@@ -102,7 +113,7 @@ impl Setup {
     }
 
     pub fn script(&self, db: &mut dyn Database) -> Result<Vec<String>> {
-        Ok([self.table_statements(db)?, capture_statements(db, &self.schema.tables, &self.schema.catalogue)].concat())
+        Ok([self.table_statements(db)?, triggers::statements(db, &self.schema.tables, &self.schema.catalogue)].concat())
     }
 
     fn table_statements(&self, db: &mut dyn Database) -> Result<Vec<String>> {
@@ -114,10 +125,8 @@ impl Setup {
     /// One transaction, where the engine allows. Where it does not, the row in `rpl_node` comes last and says it is done.
     pub fn carry_out(&self, db: &mut dyn Database, identity: &Identity, is_new: bool) -> Result<()> {
         db.transact(Transaction::Write, |db| {
-            let run = |db: &mut dyn Database, sql: &String| {
-                db.run(sql).with_context(|| sql.lines().next().unwrap_or_default().to_owned())
-            };
-            self.table_statements(db)?.iter().try_for_each(|sql| run(db, sql))?;
+            let statements = self.table_statements(db)?;
+            triggers::run_all(db, &statements)?;
             let catalogue = db.catalogue()?;
             let bind = |table: &Replicated| {
                 let found = catalogue
@@ -126,7 +135,8 @@ impl Setup {
                 Replicated::bind(table.id, table.plan.clone(), found.clone())
             };
             let tables = self.schema.tables.iter().map(bind).collect::<Result<Vec<_>>>()?;
-            capture_statements(db, &tables, &catalogue).iter().try_for_each(|sql| run(db, sql))?;
+            let statements = triggers::statements(db, &tables, &catalogue);
+            triggers::run_all(db, &statements)?;
 
             db.begin_if_ended(Transaction::Write)?;
             config::write(db, &catalogue, &self.listed, &self.configs)?;
@@ -138,32 +148,18 @@ impl Setup {
                 let (state, plan) = (self.states[&table.id].name(), serde_json::to_string(&table.plan)?);
                 db.query(SQL.get("add_capture"), &[table.id.into(), table.name().into(), state.into(), plan.into()])?;
             }
-            let Identity { network, origin, name, slot, hub, archive, .. } = identity.clone();
+            let Identity { network, origin, name, slot, lane, hub, archive, .. } = identity.clone();
             let place = [hub.into(), archive.map(|folder| folder.to_string_lossy().into_owned()).into()];
             if !is_new {
                 return db.query(SQL.get("relocate"), &place).map(|_| ());
             }
-            let row = [STATE_VERSION.into(), network.into(), origin.into(), name.into(), slot.into()];
+            let row = [STATE_VERSION.into(), network.into(), origin.into(), name.into(), slot.into(), lane.into()];
             db.query(SQL.get("identify"), &[&row[..], &place].concat()).map(|_| ())
         })
     }
 }
 
-/// Statements that leave exactly `tables` captured. With none, they remove every trigger and log.
-pub fn capture_statements(db: &dyn Database, tables: &[Replicated], catalogue: &Catalogue) -> Vec<String> {
-    let (mut statements, mut triggers) = (Vec::new(), Vec::new());
-    for table in tables {
-        let log = hubcap_capture::log::Log::of(table, catalogue.schema.as_deref());
-        statements.extend(db.log_statements(&log, catalogue.own_table(&log.table.name)));
-        triggers.extend(db.triggers(table, &log, tables, catalogue));
-    }
-    let old: Vec<&OwnTrigger> = catalogue.own_triggers.iter().collect();
-    statements.extend(db.replace_triggers(&tables.iter().map(|table| &table.table).collect_vec(), &old, &triggers));
-    let is_outdated = |name: &str| {
-        let id = name.rsplit_once('_').and_then(|(_, id)| id.parse::<u32>().ok());
-        id.is_some_and(|id| tables.iter().all(|table| table.id != id))
-    };
-    let outdated = catalogue.own_tables.iter().filter(|table| is_outdated(&table.name));
-    statements.extend(outdated.map(|table| format!("DROP TABLE {}", quote_table(db.dialect(), table))));
-    statements
+fn highest_id(table: &hubcap_model::Table) -> Option<i64> {
+    let range = table.columns[*table.usable_key()?.first()?].kind.int_range()?;
+    Some((*range.end()).try_into().unwrap_or(i64::MAX))
 }

@@ -30,6 +30,7 @@ impl SessionBuilder {
             seen: node.heads.seen(),
             packed_at: 0,
             highest_stamp: 0,
+            takes_blocks: node.takes_blocks(),
             tables: Vec::new(),
             notes: 0..0,
             parts: Vec::new(),

@@ -24,6 +24,7 @@ use crate::rows::{self, Rows};
 use crate::schema::Schema;
 use crate::shelf::{Shelf, Span};
 use crate::store::{self, Columns};
+use crate::truncation::{self, Occasion};
 use crate::{Observer, Tally, logs};
 pub use builder::SessionBuilder;
 
@@ -53,19 +54,24 @@ impl Node {
     /// Packs a session, unless there is nothing to say. Rows that cannot be packed are named in `problems`.
     pub(crate) fn pack(&mut self, problems: &mut Vec<String>) -> Result<Tally> {
         let schema = Rc::clone(&self.schema);
-        let due = |db: &mut dyn Database, states: &[State]| {
-            let due = logs::with_entries(db, &schema.logs)?.into_iter().zip(states);
-            anyhow::Ok(
-                due.map(|(has_entries, state)| *state == State::Publish || (has_entries && *state == State::Live))
-                    .collect_vec(),
-            )
-        };
-        if !due(&mut *self.db, &self.states)?.contains(&true) && self.counts()?.unsent_notes == 0 {
+        let due = logs::with_entries(&mut *self.db, &schema.logs)?.into_iter().zip(&self.states);
+        let due = due
+            .map(|(has_entries, state)| *state == State::Publish || (has_entries && *state == State::Live))
+            .collect_vec();
+        if self.db.capabilities().truncates_unlogged {
+            let idle = (0..due.len()).filter(|table| !due[*table] && self.states[*table] == State::Live);
+            problems.extend(
+                self.db.transact(Transaction::Snapshot, |db| truncation::watch(db, &schema, idle, Occasion::Look))?,
+            );
+        }
+        if !due.contains(&true) && self.counts()?.unsent_notes == 0 {
             return Ok(Tally::default());
         }
         let (id, builder) = (self.next_session(), SessionBuilder::new(self));
         let (heads, tally) = self.db.transact(Transaction::Snapshot, |db| {
-            let due = due(db, &self.states)?;
+            let due_tables = || due.iter().positions(|is_due| *is_due);
+            db.keep_definitions(&due_tables().map(|table| &schema.tables[table].table).collect_vec())?;
+            problems.extend(truncation::watch(db, &schema, due_tables(), Occasion::Pack)?);
             let mut packing = Packing {
                 schema: &schema,
                 heads: &self.heads,
@@ -152,10 +158,12 @@ impl Packing<'_> {
                     rows.get(at).inspect(|row| apply_document_rule(replicated, &mut trail, row));
                     let touch =
                         touched.binary_search(&key).is_ok().then(|| Change::new(key.clone(), Op::Update, self.now));
-                    let Some(mut change) = trail.into_change(key, rows.get_mut(at)).or(touch.filter(|_| rows.has(at)))
-                    else {
-                        continue;
-                    };
+                    let rejected = self.is_rejected(table, &key).then(|| key.clone());
+                    let mut change = trail.into_change(key, rows.get_mut(at));
+                    if let Some(key) = rejected {
+                        change = self.delete_rejected(table, key, change)?;
+                    }
+                    let Some(mut change) = change.or(touch.filter(|_| rows.has(at))) else { continue };
                     change.dangling = dangling.contains(&at);
                     if !old_keys.is_empty() && change.op.creates() {
                         change.old_key = old_keys.remove(&change.key).map(Box::new);

@@ -1,6 +1,7 @@
 //! Where a local change meets held steps. It is stamped above them, so other nodes let it win; so must this one.
 
 use anyhow::Result;
+use hubcap_capture::log::Entry;
 use hubcap_model::{Key, Value};
 use hubcap_session::merge::{Edit, KeyHistory, RowId};
 use hubcap_session::{Change, Loss, Op};
@@ -8,7 +9,8 @@ use itertools::Itertools;
 
 use super::Packing;
 use crate::conflicts::Found;
-use crate::held::{Action, Step};
+use crate::held::{Action, Step, WaitKind};
+use crate::logs;
 
 impl Packing<'_> {
     /// Keys under which this node knows a row besides the one that it has. A session with changes to their children
@@ -17,8 +19,29 @@ impl Packing<'_> {
         self.waiting.keys_with(table, |step| step.action == Action::Insert && step.has_rival)
     }
 
+    pub(super) fn is_rejected(&self, table: usize, key: &Key) -> bool {
+        self.waiting.at(table, key).iter().any(|step| step.waits_for(WaitKind::Rejected))
+    }
+
+    /// A session has one change for a key. So if the application has made one, the delete waits for the next pack.
+    pub(super) fn delete_rejected(&mut self, table: usize, key: Key, made: Option<Change>) -> Result<Option<Change>> {
+        let steps = self.waiting.tables[table].entry(key.clone()).or_default();
+        let change = made.or_else(|| {
+            let rejected = steps.remove(steps.iter().position(|step| step.waits_for(WaitKind::Rejected))?);
+            Some(Change { birth: Some(Box::new(rejected.birth)), ..Change::new(key.clone(), Op::Delete, self.now) })
+        });
+        if self.is_rejected(table, &key) {
+            let log = &self.schema.logs[table];
+            logs::append(self.db, log, &[log.entry(Entry::Update, self.now, &key, &[])])?;
+        }
+        Ok(change)
+    }
+
     pub(super) fn overrule_held(&mut self, table: usize, changes: &mut [Change]) -> Result<()> {
-        let mut met = changes.iter_mut().filter(|change| !self.waiting.at(table, &change.key).is_empty()).collect_vec();
+        let mut met = changes
+            .iter_mut()
+            .filter(|change| change.birth.is_none() && !self.waiting.at(table, &change.key).is_empty())
+            .collect_vec();
         let keys = met.iter().map(|change| &change.key).collect_vec();
         let histories = self.whole_history.find(&mut self.reader, self.db, self.schema, table, &keys)?;
         let is_natural = self.schema.tables[table].plan.natural_keys;
@@ -29,7 +52,8 @@ impl Packing<'_> {
             }
             let is_absent = |step: &Step| step.action == Action::Insert;
             // Where a step deleted the row, the history alone no longer says which row this node had.
-            let is_ambiguous = steps.iter().any(|step| is_absent(step) || step.action == Action::Delete) || change.op == Op::Revive;
+            let is_ambiguous =
+                steps.iter().any(|step| is_absent(step) || step.action == Action::Delete) || change.op == Op::Revive;
             if is_ambiguous && !is_natural && change.op != Op::Insert && change.birth.is_none() {
                 let history =
                     KeyHistory::new(recorded.iter().map(|recorded| recorded.version(false)).collect(), is_natural);

@@ -1,0 +1,30 @@
+//! Our triggers and functions. Each name ends in a hash of the statement, so a name alone says whether it is current.
+
+use hubcap_session::codec;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Routine {
+    pub name: String,
+    /// The table that it is on, quoted. A function has none.
+    pub table: Option<String>,
+    pub sql: String,
+    /// Every change goes through it, so while it is missing they go unlogged.
+    pub is_vital: bool,
+}
+
+const HASH_DIGITS: usize = 6;
+
+impl Routine {
+    /// `sql` gives the statement for a name. `stem` is `rpl_N_…`, perhaps after a sign that orders it among others.
+    pub fn new(stem: &str, table: Option<&str>, is_vital: bool, sql: impl Fn(&str) -> String) -> Self {
+        let name = format!("{stem}_{}", &codec::short_id(&sql(stem))[..HASH_DIGITS]);
+        Self { sql: sql(&name), name, table: table.map(str::to_owned), is_vital }
+    }
+
+    /// The name without its hash, if it is one of ours.
+    pub fn stem(name: &str) -> Option<&str> {
+        let (stem, hash) = name.rsplit_once('_')?;
+        let (id, _) = stem.trim_start_matches(['!', '~']).strip_prefix("rpl_")?.split_once('_')?;
+        (id.parse::<u32>().is_ok() && hash.len() == HASH_DIGITS && hex::decode(hash).is_ok()).then_some(stem)
+    }
+}

@@ -1,0 +1,252 @@
+//! Reading values. The application's rows come as COPY text, which is exact for every type:
+//!
+//! | PostgreSQL | travels as | note |
+//! |---|---|---|
+//! | boolean, smallint, integer, bigint | `Int` | |
+//! | real, double precision | `Real` | |
+//! | numeric | `Decimal` | with NaN and the infinities |
+//! | bytea | `Blob` | |
+//! | character(n) | `Text` | without its padding |
+//! | timestamp with time zone | `Text` | in UTC, with `+00:00` |
+//! | everything else | `Text` | as PostgreSQL prints it |
+
+use std::borrow::Cow;
+use std::io::Write as _;
+use std::pin::pin;
+
+use anyhow::{Context, Result};
+use bytes::BytesMut;
+use futures_util::TryStreamExt;
+use hubcap_capture::postgres::{only, quote, quote_table};
+use hubcap_capture::sql::literal;
+use hubcap_model::{Column, Dialect, Kind, Value};
+use itertools::Itertools;
+use tokio_postgres::SimpleQueryMessage;
+use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
+
+use super::catalogue::kind_of;
+use super::connection::Connection;
+use super::errors::Classify;
+use crate::{Filter, Lock, Row, RowSink, Select};
+
+fn parse(text: &[u8], kind: &Kind) -> Option<Value> {
+    let as_str = || str::from_utf8(text).ok();
+    Some(match kind {
+        Kind::Bool => (text == b"t").into(),
+        Kind::Int { .. } => Value::Int(as_str()?.parse().ok()?),
+        Kind::Float { .. } => Value::Real(as_str()?.parse().ok()?),
+        Kind::Decimal(_) => Value::decimal(as_str()?)?,
+        Kind::Blob { .. } => hex::decode(text.get(2..)?).ok()?.into(),
+        Kind::Text { padded: true, .. } => as_str()?.trim_end_matches(' ').into(),
+        Kind::Instant(_) if !text.ends_with(b"infinity") => match as_str()?.strip_suffix(" BC") {
+            Some(moment) => format!("{moment}+00:00 BC").into(),
+            None => Value::Text([text, b"+00:00"].concat().into()),
+        },
+        _ => Value::Text(text.into()),
+    })
+}
+
+/// Appends the text that PostgreSQL reads as `value`, which is not NULL.
+pub fn print(value: &Value, out: &mut Vec<u8>) {
+    // Writing to memory cannot fail.
+    let _ = match value {
+        Value::Text(text) => out.write_all(text),
+        Value::Decimal(digits) => out.write_all(digits.as_bytes()),
+        Value::Int(number) => out.write_all(itoa::Buffer::new().format(*number).as_bytes()),
+        Value::Blob(bytes) => write!(out, "\\x{}", hex::encode(bytes)),
+        Value::Real(_) | Value::Null => write!(out, "{value}"),
+    };
+}
+
+/// The type to which a value for `column` is cast. A cast to a type with a size would cut the value to it.
+pub fn cast_type(column: &Column) -> &str {
+    column.unsized_type.as_ref().unwrap_or(&column.native)
+}
+
+/// A value in the binary form of `bigint`, `text` or `bytea`.
+#[derive(Debug)]
+pub struct Parameter<'a>(pub &'a Value);
+
+impl ToSql for Parameter<'_> {
+    fn to_sql(&self, wanted: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn std::error::Error + Sync + Send>> {
+        match self.0 {
+            Value::Null => return Ok(IsNull::Yes),
+            Value::Int(number) if *wanted == Type::INT8 => out.extend_from_slice(&number.to_be_bytes()),
+            Value::Text(bytes) => out.extend_from_slice(bytes),
+            Value::Blob(bytes) if *wanted == Type::BYTEA => out.extend_from_slice(bytes),
+            other => {
+                let mut text = Vec::new();
+                print(other, &mut text);
+                out.extend_from_slice(&text);
+            }
+        }
+        Ok(IsNull::No)
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    to_sql_checked!();
+}
+
+/// A value of one of the types that our own tables use.
+struct Binary(Value);
+
+impl FromSql<'_> for Binary {
+    fn from_sql(found: &Type, raw: &[u8]) -> Result<Self, Box<dyn std::error::Error + Sync + Send>> {
+        Ok(Self(match *found {
+            Type::BOOL => bool::from_sql(found, raw)?.into(),
+            Type::INT2 => Value::Int(i16::from_sql(found, raw)?.into()),
+            Type::INT4 => Value::Int(i32::from_sql(found, raw)?.into()),
+            Type::INT8 => Value::Int(i64::from_sql(found, raw)?),
+            Type::BYTEA => Value::Blob(raw.into()),
+            Type::TEXT | Type::VARCHAR | Type::NAME => Value::Text(raw.into()),
+            _ => return Err(format!("a column has the unexpected type {found}").into()),
+        }))
+    }
+
+    fn from_sql_null(_: &Type) -> Result<Self, Box<dyn std::error::Error + Sync + Send>> {
+        Ok(Self(Value::Null))
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+}
+
+/// One round trip, with blobs in binary.
+pub fn query_binary(connection: &Connection, sql: &str, parameters: &[Value]) -> Result<Vec<Row>> {
+    let numbered = sql
+        .split('?')
+        .enumerate()
+        .map(|(nth, piece)| if nth == 0 { piece.to_owned() } else { format!("${nth}{piece}") });
+    let typed = parameters.iter().map(|value| {
+        let declared = match value {
+            Value::Null => Type::UNKNOWN,
+            Value::Int(_) => Type::INT8,
+            Value::Blob(_) => Type::BYTEA,
+            _ => Type::TEXT,
+        };
+        (Parameter(value), declared)
+    });
+    connection.wait(async {
+        let rows = connection.client.query_typed_raw(&numbered.collect::<String>(), typed).await.classify()?;
+        let rows: Vec<_> = rows.try_collect().await.classify()?;
+        rows.iter().map(|row| (0..row.len()).map(|at| Ok(row.try_get::<_, Binary>(at)?.0)).collect()).collect()
+    })
+}
+
+/// A statement without parameters may name the user's tables, in which `?` is nothing special, and return any type.
+pub fn query(connection: &Connection, sql: &str, parameters: &[Value]) -> Result<Vec<Row>> {
+    if !parameters.is_empty() {
+        return query_binary(connection, sql, parameters);
+    }
+    connection.wait(async {
+        let client = &connection.client;
+        let (described, messages) =
+            futures_util::future::try_join(client.prepare(sql), client.simple_query(sql)).await.classify()?;
+        let kinds = described.columns().iter().map(|column| match kind_of(column.type_().name(), -1) {
+            Kind::Instant(_) => Kind::Other,
+            kind => kind,
+        });
+        let kinds = kinds.collect_vec();
+        let value = |text: Option<&str>, kind| {
+            text.map_or(Some(Value::Null), |text| parse(text.as_bytes(), kind)).context("a value is unreadable")
+        };
+        let rows = messages
+            .iter()
+            .filter_map(|message| if let SimpleQueryMessage::Row(row) = message { Some(row) } else { None });
+        rows.map(|row| kinds.iter().enumerate().map(|(at, kind)| value(row.get(at), kind)).collect()).collect()
+    })
+}
+
+pub fn select(connection: &Connection, select: &Select<'_>, sink: RowSink<'_>) -> Result<()> {
+    let table = select.table;
+    let columns = select.columns.iter().map(|at| &table.columns[*at]).collect_vec();
+    let names = columns.iter().map(|column| match column.kind {
+        Kind::Instant(_) => format!("{} AT TIME ZONE 'UTC'", quote(&column.name)),
+        _ => quote(&column.name),
+    });
+    let lock = match select.lock {
+        Lock::None => "",
+        Lock::Update => " FOR NO KEY UPDATE SKIP LOCKED",
+        Lock::Delete => " FOR UPDATE SKIP LOCKED",
+    };
+    let sql = format!(
+        "COPY (SELECT {} FROM {}{}{}{lock}) TO STDOUT",
+        names.format(", "),
+        only(table),
+        quote_table(table),
+        condition(select)
+    );
+    let mut row = vec![Value::Null; columns.len()];
+    connection.wait(async {
+        // The server sends one message for each row.
+        let mut lines = pin!(connection.client.copy_out(&sql).await.classify()?);
+        while let Some(line) = lines.try_next().await.classify()? {
+            let fields = line[..line.len() - 1].split(|byte| *byte == b'\t');
+            for ((value, column), field) in row.iter_mut().zip(&columns).zip(fields) {
+                let parsed = if field == b"\\N" { Some(Value::Null) } else { parse(&unescape(field), &column.kind) };
+                *value = parsed
+                    .with_context(|| format!("{}.{} has changed its type; run this again", table.name, column.name))?;
+            }
+            sink(&mut row)?;
+        }
+        Ok(())
+    })
+}
+
+/// COPY takes no parameters, so the tuples are one literal array for each column.
+fn condition(select: &Select<'_>) -> String {
+    let column = |at: usize| &select.table.columns[at];
+    match select.filter {
+        Filter::All => String::new(),
+        Filter::First => " LIMIT 1".to_owned(),
+        Filter::Between(at, low, high) => format!(" WHERE {} BETWEEN {low} AND {high}", quote(&column(at).name)),
+        Filter::In([at], tuples) if !select.may_be_refused() => {
+            format!(
+                " WHERE {} = ANY ('{{{}}}'::bigint[])",
+                quote(&column(*at).name),
+                tuples.iter().map(|tuple| &tuple[0]).format(",")
+            )
+        }
+        Filter::In(columns, tuples) => {
+            let is_possible = |value: &Value| !matches!(value, Value::Text(text) if text.contains(&0));
+            let tuples = tuples.iter().filter(|tuple| tuple.iter().all(is_possible)).collect_vec();
+            let element = |value: &Value| {
+                let mut text = Vec::new();
+                print(value, &mut text);
+                format!("\"{}\"", String::from_utf8_lossy(&text).replace('\\', "\\\\").replace('"', "\\\""))
+            };
+            let array = |nth: usize| format!("{{{}}}", tuples.iter().map(|tuple| element(&tuple[nth])).format(","));
+            format!(
+                " WHERE ({}) IN (SELECT {} FROM unnest({}) v ({}))",
+                columns.iter().map(|at| quote(&column(*at).name)).format(", "),
+                columns
+                    .iter()
+                    .enumerate()
+                    .map(|(nth, at)| format!("v.c{nth}::{}", cast_type(column(*at))))
+                    .format(", "),
+                (0..columns.len())
+                    .map(|nth| format!("{}::text[]", literal(Dialect::Postgres, &array(nth).into())))
+                    .format(", "),
+                (0..columns.len()).map(|nth| format!("c{nth}")).format(", "),
+            )
+        }
+    }
+}
+
+fn unescape(field: &[u8]) -> Cow<'_, [u8]> {
+    if !field.contains(&b'\\') {
+        return Cow::Borrowed(field);
+    }
+    let mut bytes = field.iter().copied();
+    let unescaped = std::iter::from_fn(|| match bytes.next()? {
+        b'\\' => bytes
+            .next()
+            .map(|mark| b"btnvfr".iter().zip(8..).find(|(known, _)| **known == mark).map_or(mark, |(_, byte)| byte)),
+        byte => Some(byte),
+    });
+    Cow::Owned(unescaped.collect())
+}

@@ -1,0 +1,50 @@
+-- name: settings
+-- Whatever the server's sql_mode, nothing is cut or rounded, an id of 0 stays 0, and zero dates can be carried.
+SET NAMES utf8mb4, time_zone = '+00:00', autocommit = 1, foreign_key_checks = 1, unique_checks = 1, sql_safe_updates = 0,
+  sql_select_limit = DEFAULT, sql_auto_is_null = 0, auto_increment_increment = 1, lock_wait_timeout = 10, innodb_lock_wait_timeout = 10,
+  sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES,NO_ENGINE_SUBSTITUTION';
+SELECT VERSION(), @@max_allowed_packet;
+
+-- name: lock
+SELECT GET_LOCK(CONCAT('hubcap.', LEFT(HEX(SHA2(DATABASE(), 256)), 40)), 0);
+
+-- name: has_table
+SELECT 1 FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name = ?;
+
+-- name: begin_read
+SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION WITH CONSISTENT SNAPSHOT;
+
+-- name: begin_write
+-- Takes no gap locks, which would block the application's inserts.
+SET TRANSACTION ISOLATION LEVEL READ COMMITTED; START TRANSACTION;
+
+-- name: begin_apply
+-- MariaDB takes 0 for "do not wait"; MySQL makes it 1.
+SET @rpl_applying = 0, innodb_lock_wait_timeout = {wait};
+
+-- name: end_apply
+SET @rpl_applying = NULL, innodb_lock_wait_timeout = 10, foreign_key_checks = 1;
+
+-- name: account
+SELECT CURRENT_USER(), DATABASE(), @@log_bin AND NOT @@log_bin_trust_function_creators;
+
+-- name: collation_exists
+SELECT 1 FROM information_schema.collations WHERE collation_name = ?;
+
+-- name: next_ids
+SELECT table_name, auto_increment FROM information_schema.tables WHERE table_schema = DATABASE() AND auto_increment IS NOT NULL;
+
+-- name: raise_by_rollback
+SET @rpl_applying = 0, @rpl_id = NULL, foreign_key_checks = 0, innodb_lock_wait_timeout = 1;
+SET TRANSACTION ISOLATION LEVEL READ COMMITTED; START TRANSACTION;
+SELECT {id} INTO @rpl_id FROM {table} ORDER BY {id} LIMIT 1 FOR UPDATE SKIP LOCKED;
+UPDATE {table} SET {id} = {last} WHERE {id} = @rpl_id LIMIT 1;
+
+-- name: raise_by_alter
+SET lock_wait_timeout = 1; ALTER TABLE {table} AUTO_INCREMENT = {next};
+
+-- name: end_raise
+ROLLBACK; SET @rpl_applying = NULL, @rpl_undo = NULL, foreign_key_checks = 1, innodb_lock_wait_timeout = 10, lock_wait_timeout = 10;
+
+-- name: stride
+SELECT @@global.auto_increment_increment, @@global.auto_increment_offset;

@@ -1,0 +1,16 @@
+-- What the placeholders in sql/common stand for.
+
+-- name: name
+VARCHAR(190);
+
+-- name: text
+LONGTEXT;
+
+-- name: bytes
+LONGBLOB;
+
+-- name: options
+ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
+
+-- name: now
+(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000);

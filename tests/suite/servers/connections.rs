@@ -1,0 +1,179 @@
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use hubcap_model::Dialect;
+
+use crate::conformance::{ITEM, ITEMS, TEA};
+use crate::harness::{Db, Engine, Net, Run, converge};
+
+crate::cases![
+    tls_is_verified_unless_the_address_relaxes_it,
+    a_unix_socket_works,
+    a_password_comes_from_the_address_a_variable_or_a_file,
+    a_link_that_hangs_or_is_refused_exits_with_4,
+    an_idle_sync_and_many_small_sessions_take_few_round_trips,
+];
+
+/// A SQLite node of the server's hub, with a change to send.
+fn shop(net: &Net) -> Db {
+    let a = net.db_on(Engine::SQLITE, "a");
+    a.sql(&format!("{ITEM}; {TEA}"));
+    net.install(&a, &["--all"]).expect(0);
+    a.sql("UPDATE item SET price = 8");
+    a
+}
+
+fn tls_is_verified_unless_the_address_relaxes_it(net: &mut Net) {
+    let (a, authority) = (shop(net), std::env::var("HUBCAP_TEST_AUTHORITY").unwrap());
+    let sync = |host: &str, options: &str| {
+        a.hubcap("sync", &["--hub", &format!("{}?{options}", net.hub.address.replace("127.0.0.1", host))])
+    };
+    // 127.1 is loopback too, but hubcap takes it for another machine's name.
+    sync("127.1", "").expect(1).says("sslrootcert");
+    sync("localhost", "sslmode=verify-full").expect(1).says("UnknownIssuer");
+    sync("127.0.0.1", &format!("sslrootcert={authority}")).expect(1).says("not valid for name");
+    sync("localhost", &format!("ssl-ca={authority}")).expect(0).says("uploaded");
+    sync("127.0.0.1", &format!("ssl-mode=VERIFY_CA&ssl-ca={authority}")).expect(0);
+    for mode in ["disable", "prefer", "require"] {
+        sync("127.1", &format!("sslmode={mode}")).expect(0);
+    }
+}
+
+fn a_unix_socket_works(net: &mut Net) {
+    let is_postgres = net.hub.engine.dialect == Dialect::Postgres;
+    let socket = net
+        .hub
+        .engine
+        .admin(None)
+        .query(if is_postgres { "SHOW unix_socket_directories" } else { "SELECT @@socket" }, &[])
+        .unwrap();
+    let address = format!(
+        "{}?{}={}",
+        net.hub.address,
+        if is_postgres { "host" } else { "socket" },
+        socket[0][0].as_str().unwrap()
+    );
+    let a = shop(net);
+    a.hubcap("install", &["--hub", &address]).expect(0).says("uploaded");
+    a.sync();
+    assert!(a.rows("SELECT hub FROM rpl_node").contains("@%2F"));
+}
+
+fn a_password_comes_from_the_address_a_variable_or_a_file(net: &mut Net) {
+    const PASSWORD: &str = "p@ss:w/o#r?d é";
+    let (hub, a) = (&net.hub, net.db_on(Engine::SQLITE, "a"));
+    let is_postgres = hub.engine.dialect == Dialect::Postgres;
+    hub.engine.account("guarded", PASSWORD);
+    hub.sql(if is_postgres {
+        "GRANT CREATE ON SCHEMA public TO guarded"
+    } else {
+        "GRANT ALL ON * TO guarded@localhost"
+    });
+    a.sql(&format!("{ITEM}; {TEA}"));
+    let installed = a
+        .hubcap("install", &["--hub", &hub.address_for(&format!("guarded:{PASSWORD}")), "--node", "a", "--all"])
+        .expect(0)
+        .says(".hubcap_pass");
+    let refused = a.hubcap("sync", &[]).expect(1).says(".hubcap_pass");
+    let stored = String::from_utf8_lossy(&std::fs::read(&a.address).unwrap()).into_owned();
+    assert!(
+        [installed.out, installed.err, refused.err, stored]
+            .iter()
+            .all(|text| !text.contains("p@ss") && !text.contains("p%40ss"))
+    );
+
+    for variable in ["HUBCAP_HUB_PASSWORD", if is_postgres { "PGPASSWORD" } else { "MYSQL_PWD" }] {
+        let mut sync = a.command("sync", &[]);
+        sync.env(variable, PASSWORD);
+        Run::of(sync).expect(0);
+    }
+    let file = net.path(if is_postgres { ".pgpass" } else { ".hubcap_pass" });
+    let lines = format!(
+        "\u{feff}# shops\r\nelsewhere:*:*:guarded:wrong\r\n127.0.0.1:{}:*:guarded:{}\r\n",
+        hub.port(),
+        PASSWORD.replace(':', "\\:")
+    );
+    std::fs::write(&file, lines).unwrap();
+    for (mode, code) in [(0o644, 1), (0o600, 0)] {
+        std::fs::set_permissions(&file, PermissionsExt::from_mode(mode)).unwrap();
+        a.hubcap("sync", &[]).expect(code);
+    }
+}
+
+#[derive(Default)]
+struct Traffic {
+    bytes: AtomicUsize,
+    /// How often the direction has changed.
+    turns: AtomicUsize,
+}
+
+/// Relays one connection to the hub, and goes silent after `limit` bytes. Returns its address.
+fn relay(hub: &Db, limit: usize) -> (String, Arc<Traffic>) {
+    let (listener, traffic) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Traffic>::default());
+    let address =
+        hub.address.replace(&format!(":{}/", hub.port()), &format!(":{}/", listener.local_addr().unwrap().port()));
+    let (target, counted) = (format!("127.0.0.1:{}", hub.port()), Arc::clone(&traffic));
+    std::thread::spawn(move || {
+        let (client, server) = (listener.accept().unwrap().0, TcpStream::connect(target).unwrap());
+        let pump = |mut from: &TcpStream, mut to: &TcpStream, direction: usize| {
+            let mut buffer = vec![0; 1 << 16];
+            to.set_nodelay(true).unwrap();
+            while let Ok(length @ 1..) = from.read(&mut buffer) {
+                let _ = counted.turns.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |turns| {
+                    (turns % 2 == direction).then_some(turns + 1)
+                });
+                if counted.bytes.fetch_add(length, Ordering::SeqCst) + length <= limit
+                    && to.write_all(&buffer[..length]).is_err()
+                {
+                    break;
+                }
+            }
+            let _ = to.shutdown(Shutdown::Both);
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| pump(&client, &server, 0));
+            pump(&server, &client, 1);
+        });
+    });
+    (address, traffic)
+}
+
+fn a_link_that_hangs_or_is_refused_exits_with_4(net: &mut Net) {
+    let a = shop(net);
+    a.sql("INSERT INTO item VALUES (3, hex(randomblob(20000)), 1, 1)");
+    for limit in [0, 300, 1500, 9000] {
+        let (address, _) = relay(&net.hub, limit);
+        a.hubcap("sync", &["--hub", &format!("{address}?timeout=1")]).expect(4);
+    }
+    let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    a.hubcap("sync", &["--hub", &net.hub.address.replace(&format!(":{}/", net.hub.port()), &format!(":{closed}/"))])
+        .expect(4);
+    a.hubcap("sync", &["--hub", &format!("{}_typo", net.hub.address)]).expect(1).says("check its name");
+    let b = net.db_on(Engine::SQLITE, "b");
+    net.install(&b, &[]).expect(0);
+    converge(&[&a, &b], ITEMS, &a.rows(ITEMS));
+}
+
+fn an_idle_sync_and_many_small_sessions_take_few_round_trips(net: &mut Net) {
+    let a = shop(net);
+    let others: Vec<_> = (1..12).map(|nth| net.db_on(Engine::SQLITE, &format!("shop{nth}"))).collect();
+    others.iter().for_each(|node| _ = net.install(node, &[]).expect(0));
+    a.sync();
+    let cost = |node: &Db| {
+        let (address, traffic) = relay(&net.hub, usize::MAX);
+        node.hubcap("sync", &["--hub", &address]).expect(0);
+        (traffic.turns.load(Ordering::SeqCst) / 2, traffic.bytes.load(Ordering::SeqCst))
+    };
+    let (idle, bytes) = cost(&a);
+    // Logging in takes one round trip on PostgreSQL without a password, and up to two on MySQL.
+    assert!(idle <= 2 + 3 && bytes <= 4096, "{idle} round trips, {bytes} bytes");
+    for _ in 0..100 {
+        a.sql("UPDATE item SET price = price + 1");
+        a.hubcap("sync", &["--offline"]).expect(0);
+    }
+    let (up, down) = (cost(&a).0, cost(&others[0]).0);
+    assert!(up.max(down) <= idle + 10, "{up} round trips up and {down} down, against {idle}");
+}

@@ -1,0 +1,139 @@
+//! What is particular to servers: open transactions, cascades, rights, types and links.
+
+pub mod connections;
+pub mod mixed;
+pub mod mysql;
+pub mod postgres;
+
+use hubcap_engine::{Address, Open};
+use hubcap_model::Dialect;
+
+use crate::conformance::{ITEM, ITEMS, STOCK, TEA};
+use crate::harness::{Db, Net, Run, command, converge, settle};
+
+crate::cases![
+    a_transaction_that_stays_open_arrives_and_is_not_overwritten,
+    an_edit_that_commits_during_the_pack_is_not_lost,
+    cascades_of_any_depth_are_captured,
+    a_change_of_case_or_blanks_is_captured,
+    the_application_needs_no_rights_on_our_tables,
+    check_prints_the_grants_that_are_missing,
+];
+
+fn a_transaction_that_stays_open_arrives_and_is_not_overwritten(net: &mut Net) {
+    let [a, b] = net.star(&format!("{ITEM}; CREATE TABLE sale (id {{auto}}, n INTEGER)"), TEA, STOCK);
+    let mut open = b.connect();
+    open.run("BEGIN; UPDATE item SET price = 9, stock = stock - 4 WHERE id = 1; INSERT INTO item VALUES (3, 'late', 1, 1); INSERT INTO sale (n) VALUES (0)").unwrap();
+    for round in 1..=3 {
+        a.sql(&format!("UPDATE item SET price = 10 + {round}, stock = stock - 1; INSERT INTO sale (n) VALUES (1)"));
+        b.sql(&format!("UPDATE item SET name = 'jam {round}' WHERE id = 2; INSERT INTO sale (n) VALUES (2)"));
+        a.sync();
+        b.sync().says("left 1 row that the application is using");
+    }
+    assert_eq!(b.rows(ITEMS), "1,tea,3,10; 2,jam 3,13,17");
+    open.run("COMMIT").unwrap();
+    converge(&[&b, &a], ITEMS, "1,tea,9,3; 2,jam 3,13,17; 3,late,1,1");
+    assert_eq!(a.number("SELECT COUNT(*) FROM sale"), 7);
+}
+
+fn an_edit_that_commits_during_the_pack_is_not_lost(net: &mut Net) {
+    let [a, b] = net.star(ITEM, TEA, &[]);
+    let mut late = a.connect();
+    a.sql("INSERT INTO item VALUES (3, 'first', 1, 1)");
+    late.run("BEGIN; INSERT INTO item VALUES (4, 'between', 1, 1)").unwrap();
+    a.sql("INSERT INTO item VALUES (5, 'last', 1, 1)");
+    let sync = a.stop_at("pack.before_commit", "sync", &[]);
+    late.run("COMMIT; INSERT INTO item VALUES (6, 'meanwhile', 1, 1)").unwrap();
+    sync.resume().expect(0);
+    converge(&[&a, &b], "SELECT COUNT(*) FROM item", "6");
+}
+
+fn cascades_of_any_depth_are_captured(net: &mut Net) {
+    let both = "ON DELETE CASCADE ON UPDATE CASCADE";
+    let schema = format!(
+        "CREATE TABLE region (id INT PRIMARY KEY);
+         CREATE TABLE shop (region INT, n INT, PRIMARY KEY (region, n), FOREIGN KEY (region) REFERENCES region (id) {both});
+         CREATE TABLE till (id INT PRIMARY KEY, region INT, n INT, FOREIGN KEY (region, n) REFERENCES shop (region, n) {both});
+         CREATE TABLE clerk (id INT PRIMARY KEY, till INT, boss INT, FOREIGN KEY (till) REFERENCES till (id) ON DELETE SET NULL,
+           FOREIGN KEY (boss) REFERENCES clerk (id) ON DELETE CASCADE)"
+    );
+    let rows = "INSERT INTO region VALUES (1), (2); INSERT INTO shop VALUES (1, 1), (2, 1); INSERT INTO till VALUES (1, 1, 1), (2, 2, 1);
+        INSERT INTO clerk VALUES (1, 1, NULL), (2, 2, NULL), (3, 2, NULL), (4, 2, 3), (5, 2, 4)";
+    let [a] = net.star(&schema, rows, &[]);
+    // Without the cascades, so that only what was captured can make it equal.
+    let b = net.db_on(crate::harness::Engine::SQLITE, "b");
+    b.sql("CREATE TABLE region (id INT PRIMARY KEY); CREATE TABLE shop (region INT, n INT, PRIMARY KEY (region, n));
+        CREATE TABLE till (id INT PRIMARY KEY, region INT, n INT); CREATE TABLE clerk (id INT PRIMARY KEY, till INT, boss INT)");
+    net.install(&b, &[]).expect(0);
+    let c = net.db("c");
+    net.install(&c, &[]).expect(0);
+    a.sql("DELETE FROM region WHERE id = 1; UPDATE region SET id = 7; DELETE FROM clerk WHERE id = 3");
+    converge(
+        &[&a, &b, &c],
+        "SELECT * FROM region, shop, till, clerk ORDER BY clerk.id",
+        "7,7,1,2,7,1,1,NULL,NULL; 7,7,1,2,7,1,2,2,NULL",
+    );
+}
+
+fn a_change_of_case_or_blanks_is_captured(net: &mut Net) {
+    let text = if net.hub.engine.dialect == Dialect::Postgres { "citext" } else { "VARCHAR(9)" };
+    let extension = if text == "citext" { "CREATE EXTENSION citext;" } else { "" };
+    let rows = "INSERT INTO t VALUES ('a', 'a'), ('b', 'e'), ('c', 'a')";
+    let [a, b] = net.star(&format!("{extension} CREATE TABLE t (k {text} PRIMARY KEY, v {text})"), rows, &[]);
+    a.sql("UPDATE t SET v = 'A' WHERE k = 'a'; UPDATE t SET v = 'é' WHERE k = 'b'; UPDATE t SET k = 'C', v = 'a ' WHERE k = 'c'");
+    converge(&[&a, &b], "SELECT * FROM t ORDER BY k", "a,A; b,é; C,a ");
+    a.sql("INSERT INTO t VALUES ('x', 'of a')");
+    b.sql("INSERT INTO t VALUES ('X', 'of b')");
+    settle(&[&a, &b]);
+    a.sql("UPDATE t SET v = 'edited' WHERE k = 'x'");
+    assert_eq!((settle(&[&a, &b]), b.rows("SELECT * FROM t WHERE k = 'x'")), (vec![3, 3], "X,of b".into()));
+}
+
+fn grantee(db: &Db, name: &str) -> String {
+    db.engine.account(name, "");
+    if db.engine.dialect == Dialect::Mysql { format!("{name}@localhost") } else { name.to_owned() }
+}
+
+fn the_application_needs_no_rights_on_our_tables(net: &mut Net) {
+    let [a, b] = net.star("CREATE TABLE sale (id {auto}, n INTEGER)", "", &[]);
+    a.sql(&format!("GRANT SELECT, INSERT, UPDATE, DELETE ON sale TO {}", grantee(&a, "till")));
+    let mut till = Address::parse(&a.address_for("till")).unwrap().open(Open::Existing).unwrap();
+    let is_postgres = a.engine.dialect == Dialect::Postgres;
+    till.run("INSERT INTO sale (n) VALUES (1), (2), (3); DELETE FROM sale WHERE n = 3").unwrap();
+    assert!(till.run("DELETE FROM rpl_log_1").is_err());
+    let update = if is_postgres {
+        "SET search_path = ''; UPDATE public.sale SET n = n + 1"
+    } else {
+        "UPDATE sale SET n = n + 1"
+    };
+    till.run(update).unwrap();
+    assert!(is_postgres || till.query("SELECT ROW_COUNT()", &[]).unwrap() == [[2_i64.into()]]);
+    converge(&[&a, &b], "SELECT n FROM sale ORDER BY n", "2; 3");
+}
+
+fn check_prints_the_grants_that_are_missing(net: &mut Net) {
+    let [a, b] = [net.db("a"), net.db("b")];
+    a.sql(&format!(
+        "CREATE TABLE sale (id {{auto}}, n INTEGER); GRANT SELECT ON sale TO {}",
+        grantee(&a, "replicator")
+    ));
+    let address = a.address_for("replicator");
+    let run = |verb: &str, flags: &[&str]| Run::of(command(net.dir.path(), &[&[verb, &address], flags].concat()));
+    let flags = ["--hub", &net.hub.address, "--node", "a", "--all"];
+    run("install", &flags).expect(1).says("GRANT");
+    for line in run("check", &[]).expect(3).out.lines().filter_map(|line| line.split_once("; run ")) {
+        a.engine.admin(Some(a.database())).run(line.1).unwrap();
+    }
+    run("check", &[]).expect(0);
+    run("install", &flags).expect(0);
+
+    net.install(&b, &[]).expect(0);
+    for node in [&a, &b] {
+        node.sql("INSERT INTO sale (n) VALUES (1)");
+    }
+    b.sync();
+    run("sync", &[]).expect(0).says("packed 1 session").says("applied 1 session");
+    run("uninstall", &[]).expect(0);
+    a.sql("INSERT INTO sale (n) VALUES (1)");
+    assert_eq!(a.number("SELECT COUNT(*) FROM sale"), 3);
+}
