@@ -16,6 +16,8 @@ class Database(Protocol):
     def run(self, sql: str) -> str:
         """Runs a script as the application, without waiting for the disk, and returns what it selects."""
 
+    def drop(self) -> None: ...
+
 
 class Hubcap:
     def __init__(self, workload: Workload, folder: Path, source: Database, target: Database, hub: Database) -> None:
@@ -39,7 +41,8 @@ class Hubcap:
         return self.source.run(CHECKSUM) == self.target.run(CHECKSUM)
 
     def close(self) -> None:
-        pass
+        for database in (self.source, self.target, self.hub):
+            database.drop()
 
 
 def run(*arguments: str) -> int:

@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 import apsw
+
 from hubcap import Hubcap
 from workload import CHECKSUM, Contender, Workload, schema
 
@@ -25,6 +26,9 @@ class File:
         with closing(self.connect()) as connection:
             rows = [row for line in sql.splitlines() for row in connection.execute(line)]
         return "\n".join("|".join(map(str, row)) for row in rows)
+
+    def drop(self) -> None:
+        Path(self.address).unlink()
 
 
 class Pair:
@@ -77,7 +81,7 @@ class Floor(Pair):
 class Sqlite:
     name = "sqlite"
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self) -> None:
         self.peers: dict[str, Callable[[Workload, Path], Contender]] = {
             "session extension": SessionExtension,
             "floor": Floor,
@@ -98,6 +102,3 @@ class Sqlite:
                     with connection:
                         connection.executemany(sql, rows[at : at + 10])
             return time.perf_counter() - start
-
-    def close(self) -> None:
-        pass

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Protocol
 
 import hubcap
+from on_mariadb import Mariadb
+from on_postgres import Postgres
 from on_sqlite import Sqlite
 from workload import PHASES, Contender, Workload
 
@@ -23,10 +25,8 @@ class Engine(Protocol):
 
     def application_seconds(self, workload: Workload, folder: Path, captured: bool) -> float: ...
 
-    def close(self) -> None: ...
 
-
-ENGINES: dict[str, Callable[[Path], Engine]] = {"sqlite": Sqlite}
+ENGINES: dict[str, Callable[[], Engine]] = {"sqlite": Sqlite, "postgres": Postgres, "mariadb": Mariadb}
 
 
 @contextmanager
@@ -57,8 +57,7 @@ def measure(engine: Engine, workload: Workload, repeats: int, alone: bool) -> No
     runs: dict[str, list[list[float]]] = {}
     idle, slowdowns = [], []
     for _ in range(repeats):
-        with scratch() as folder:
-            ours = engine.hubcap(workload, folder)
+        with scratch() as folder, closing(engine.hubcap(workload, folder)) as ours:
             runs.setdefault("hubcap", []).append(race(ours))
             idle += [seconds(hubcap.run, "sync", ours.source.address) for _ in range(5)]
         if alone:
@@ -95,8 +94,7 @@ def main() -> None:
     arguments = parser.parse_args()
     workload = Workload(arguments.rows)
     for name in arguments.engine or ENGINES:
-        with scratch() as folder, closing(ENGINES[name](folder)) as engine:
-            measure(engine, workload, arguments.repeats, arguments.alone)
+        measure(ENGINES[name](), workload, arguments.repeats, arguments.alone)
 
 
 if __name__ == "__main__":

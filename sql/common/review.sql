@@ -8,16 +8,16 @@ INSERT INTO rpl_conflicts (id, table_name, row_key, field_name, kind, lost_value
   found_at, settled, unsent, data);
 
 -- name: open_conflicts
-SELECT found_at, data FROM rpl_conflicts WHERE settled = 0 ORDER BY found_at, table_name, id;
+SELECT found_at, id, data FROM rpl_conflicts WHERE settled = 0 ORDER BY found_at, table_name, id;
 
 -- name: open_deleted_rows
-SELECT found_at, data FROM rpl_conflicts WHERE settled = 0 AND kind = 'row deleted';
+SELECT found_at, id, data FROM rpl_conflicts WHERE settled = 0 AND kind = 'row deleted';
 
 -- name: settle
 UPDATE rpl_conflicts SET settled = 1, unsent = ? WHERE id = ? AND settled = 0;
 
 -- name: unsent
-SELECT settled, data FROM rpl_conflicts WHERE unsent = 1;
+SELECT settled, id, data FROM rpl_conflicts WHERE unsent = 1;
 
 -- name: sent
 UPDATE rpl_conflicts SET unsent = 0 WHERE unsent = 1;

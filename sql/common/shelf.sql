@@ -13,5 +13,8 @@ SELECT MIN(origin) FROM rpl_blob WHERE holder = 0 AND origin > ?;
 -- name: write
 INSERT INTO rpl_blob (holder, origin, session_number, part, data);
 
+-- name: remove_overflow
+DELETE FROM rpl_blob WHERE holder = -1 AND origin IN ({ids});
+
 -- name: clear_retained
-DELETE FROM rpl_blob WHERE holder = 0;
+DELETE FROM rpl_blob WHERE holder <= 0;

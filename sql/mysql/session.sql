@@ -25,6 +25,15 @@ SET @rpl_applying = 0, innodb_lock_wait_timeout = {wait};
 -- name: end_apply
 SET @rpl_applying = NULL, innodb_lock_wait_timeout = 10, foreign_key_checks = 1;
 
+-- name: clear_range
+-- A range locks the entry at its end too, so it stops one short.
+DELETE FROM {log} WHERE seq >= {first} AND seq < {last};
+
+-- name: clear_exactly
+-- For an IN list the server may scan the table, and so wait for entries that are not ours.
+DELETE {log} FROM JSON_TABLE('[{list}]', '$[*]' COLUMNS (seq BIGINT PATH '$')) v
+STRAIGHT_JOIN {log} FORCE INDEX (PRIMARY) ON {log}.seq = v.seq;
+
 -- name: account
 SELECT CURRENT_USER(), DATABASE(), @@log_bin AND NOT @@log_bin_trust_function_creators;
 

@@ -11,6 +11,7 @@ use hubcap_session::{Conflict, Loss, Note, codec};
 use itertools::Itertools;
 
 use crate::node::Heads;
+use crate::overflow;
 use crate::store::{self, Columns};
 
 pub const SQL: SqlFile = sql_file!("common/review.sql");
@@ -81,8 +82,8 @@ pub fn record(db: &mut dyn Database, heads: &Heads, now: Millis, found: Vec<Foun
     let added = by_id.values().filter(|found| !found.settled).count();
     let rows = by_id.into_iter().sorted_by(|a, b| a.0.cmp(&b.0)).map(|(id, Found { conflict, travels, settled })| {
         let (lost, kept) = OpenConflict::sides(&conflict);
-        vec![
-            id.into(),
+        let row = vec![
+            id.as_str().into(),
             conflict.table.as_str().into(),
             conflict.key.to_string().into(),
             conflict.field().into(),
@@ -94,29 +95,30 @@ pub fn record(db: &mut dyn Database, heads: &Heads, now: Millis, found: Vec<Foun
             now.into(),
             settled.into(),
             travels.into(),
-            codec::to_bytes(&conflict).into(),
-        ]
+            ];
+ (id, row, codec::to_bytes(&conflict))
     });
-    store::insert_rows(db, SQL.get("add_conflict"), rows).map(|()| added)
+    overflow::insert_rows(db, SQL.get("add_conflict"), rows).map(|()| added)
 }
 
 pub fn settle(db: &mut dyn Database, id: &str, travels: bool) -> Result<()> {
     db.query(SQL.get("settle"), &[travels.into(), Value::from(id)]).map(|_| ())
 }
 
-fn read(db: &mut dyn Database, statement: &str) -> Result<Vec<OpenConflict>> {
-    let open = |row: &Vec<_>| Ok(OpenConflict { found_at: row.int(0)?, conflict: codec::from_bytes(row.bytes(1)?)? });
-    db.query(SQL.get(statement), &[])?.iter().map(open).collect()
+/// The statement selects a number, the id and the data.
+fn read(db: &mut dyn Database, statement: &str) -> Result<Vec<(i64, Conflict)>> {
+    let rows = db.query(SQL.get(statement), &[])?;
+    rows.iter().map(|row| Ok((row.int(0)?, codec::from_bytes(&overflow::join(db, row.text(1)?, row.bytes(2)?)?)?))).collect()
 }
 
 pub fn open(db: &mut dyn Database) -> Result<Vec<OpenConflict>> {
-    read(db, "open_conflicts")
+    Ok(read(db, "open_conflicts")?.into_iter().map(|(found_at, conflict)| OpenConflict { found_at, conflict }).collect())
 }
 
 /// Edits that lost to a delete have not lost once their row is revived. `revived` has lower-case table names.
 pub fn settle_revived(db: &mut dyn Database, revived: &HashSet<(String, Key)>) -> Result<()> {
     if !revived.is_empty() {
-        for OpenConflict { conflict, .. } in read(db, "open_deleted_rows")? {
+        for (_, conflict) in read(db, "open_deleted_rows")? {
             if revived.contains(&(conflict.table.to_lowercase(), conflict.key.clone())) {
                 settle(db, &conflict.id(), false)?;
             }
@@ -127,11 +129,8 @@ pub fn settle_revived(db: &mut dyn Database, revived: &HashSet<(String, Key)>) -
 
 /// Takes what the next session must tell the others.
 pub fn take_notes(db: &mut dyn Database) -> Result<Vec<Note>> {
-    let note = |row: &Vec<_>| {
-        let conflict = codec::from_bytes(row.bytes(1)?)?;
-        Ok(if row.int::<i64>(0)? == 0 { Note::Found(conflict) } else { Note::Settled(conflict) })
-    };
-    let notes = db.query(SQL.get("unsent"), &[])?.iter().map(note).collect::<Result<Vec<_>>>()?;
+    let note = |(settled, conflict)| if settled == 0 { Note::Found(conflict) } else { Note::Settled(conflict) };
+    let notes = read(db, "unsent")?.into_iter().map(note).collect_vec();
     if !notes.is_empty() {
         db.query(SQL.get("sent"), &[])?;
     }

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::conflicts::SQL;
 use crate::node::Heads;
+use crate::overflow;
 use crate::schema::Schema;
 use crate::store::{self, Columns};
 
@@ -132,8 +133,9 @@ impl Held {
     }
 
     pub fn read_all(db: &mut dyn Database) -> Result<Vec<Self>> {
-        let held = |row: &Vec<_>| Ok(Self { since: row.int(2)?, ..codec::from_bytes(row.bytes(3)?)? });
-        db.query(SQL.get("held"), &[])?.iter().map(held).collect()
+        let rows = db.query(SQL.get("held"), &[])?;
+        let held = |row: &Vec<_>| Ok(Self { since: row.int(2)?, ..codec::from_bytes(&overflow::join(db, row.text(0)?, row.bytes(3)?)?)? });
+        rows.iter().map(held).collect()
     }
 
     pub fn id(&self) -> String {
@@ -215,9 +217,9 @@ impl Waiting {
                 if stored.is_some_and(|(_, hash)| hash == codec::Hash::of(&bytes)) {
                     continue;
                 }
-                outdated.extend(stored.map(|_| id.as_str().into()));
-                rows.push(vec![
-                    id.into(),
+                outdated.extend(stored.map(|_| id.clone()));
+                let row = vec![
+ id.as_str().into(),
                     held.table.as_str().into(),
                     held.key.to_string().into(),
                     held.step.action.name().into(),
@@ -226,12 +228,13 @@ impl Waiting {
                     held.reason().replace('\0', " ").into(),
                     heads.name_of(held.step.source.origin).into(),
                     stored.map_or(now, |(since, _)| since).into(),
-                    bytes.into(),
-                ]);
+                ];
+                rows.push((id, row, bytes));
             }
         }
-        outdated.extend(self.stored.into_keys().map(Into::into));
-        store::for_ids(db, SQL.get("release"), &outdated)?;
-        store::insert_rows(db, SQL.get("hold"), rows)
+        outdated.extend(self.stored.into_keys());
+        overflow::remove(db, &outdated)?;
+        store::for_ids(db, SQL.get("release"), &outdated.into_iter().map(Into::into).collect_vec())?;
+        overflow::insert_rows(db, SQL.get("hold"), rows)
     }
 }

@@ -16,6 +16,7 @@ mod logs;
 mod node;
 mod numbering;
 mod observer;
+mod overflow;
 mod pack;
 mod review;
 mod rows;

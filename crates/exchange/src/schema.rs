@@ -93,7 +93,7 @@ impl Schema {
 
     /// The table that another node, or a user, means by `name`.
     pub fn table_named(&self, name: &str) -> Option<usize> {
-        self.by_name.get(name).copied().or_else(|| find_name(self.tables.iter().map(Replicated::name), name))
+        self.by_name.get(name).or_else(|| self.by_name.get(&self.catalogue.table(name)?.name)).copied()
     }
 
     pub fn parents_of(&self, table: usize) -> impl Iterator<Item = &Link> {

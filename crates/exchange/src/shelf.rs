@@ -26,6 +26,8 @@ const SESSIONS_PER_ROUND: u32 = 5000;
 pub enum Shelf {
     Retained,
     Hub,
+    /// The tails of held rows and conflicts that are too large for one statement; see `overflow`.
+    Overflow,
 }
 
 pub struct Span {
@@ -71,6 +73,7 @@ impl Shelf {
         match self {
             Self::Retained => Value::Int(0),
             Self::Hub => origin.into(),
+ Self::Overflow => Value::Int(-1),
         }
     }
 

@@ -168,7 +168,9 @@ fn equal_inserts_are_one_row(net: &mut Net) {
     a.hubcap("sync", &["--offline"]).expect(0);
     a.sql("UPDATE item SET price = 4 WHERE id = 1");
     b.sql(TEA);
+    b.skew(60_000);
     converge(&[&a, &b, &c], ITEMS, "1,tea,4,10; 2,jam,5,20");
+    assert_eq!(a.number("SELECT COUNT(*) FROM rpl_conflicts"), 0);
 }
 
 fn different_rows_with_one_key_are_held(net: &mut Net) {

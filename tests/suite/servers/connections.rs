@@ -31,14 +31,14 @@ fn tls_is_verified_unless_the_address_relaxes_it(net: &mut Net) {
     let sync = |host: &str, options: &str| {
         a.hubcap("sync", &["--hub", &format!("{}?{options}", net.hub.address.replace("127.0.0.1", host))])
     };
-    // 127.1 is loopback too, but hubcap takes it for another machine's name.
-    sync("127.1", "").expect(1).says("sslrootcert");
+    // This is 127.0.0.1 too, but hubcap takes it for another machine's name.
+    sync("[::ffff:7f00:1]", "").expect(1).says("sslrootcert");
     sync("localhost", "sslmode=verify-full").expect(1).says("UnknownIssuer");
     sync("127.0.0.1", &format!("sslrootcert={authority}")).expect(1).says("not valid for name");
     sync("localhost", &format!("ssl-ca={authority}")).expect(0).says("uploaded");
     sync("127.0.0.1", &format!("ssl-mode=VERIFY_CA&ssl-ca={authority}")).expect(0);
     for mode in ["disable", "prefer", "require"] {
-        sync("127.1", &format!("sslmode={mode}")).expect(0);
+        sync("[::ffff:7f00:1]", &format!("sslmode={mode}")).expect(0);
     }
 }
 

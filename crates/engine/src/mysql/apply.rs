@@ -137,7 +137,7 @@ fn statement(write: &Write<'_>, rows: &[&[&Value]], replicated: Option<&Replicat
             statement.sql.pop();
             return Ok(statement);
         }
-        Verb::Delete => statement.sql = format!("DELETE {name} FROM {name}{}", by_key(write)),
+        Verb::Delete => statement.sql = format!("DELETE FROM {name}"),
         Verb::Update => {
             statement.sql = format!("UPDATE {name}{} SET ", by_key(write));
             for (nth, column) in all().map(|at| &table.columns[at]).enumerate().skip(write.key.len()) {

@@ -121,19 +121,13 @@ impl Database for Mysql {
             }
             Ok(())
         })?;
-        // The hint keeps the server from scanning a small log, which would lock all of it.
-        let delete =
-            |condition: String| format!("DELETE {0} FROM {0} FORCE INDEX (PRIMARY) WHERE {condition}", log.name);
-        for runs in runs.chunks(500) {
-            let ranges = runs
-                .iter()
-                .filter(|(first, last)| first < last)
-                .map(|(first, last)| delete(format!("seq >= {first} AND seq < {last}")));
-            self.run(
-                &ranges.chain([delete(format!("seq IN ({})", runs.iter().map(|run| run.1).format(",")))]).join(";"),
-            )?;
+        let (long, short): (Vec<_>, Vec<_>) = runs.into_iter().partition(|(first, last)| last - first > 100);
+        for (first, last) in &long {
+            self.run(&SQL.fill("clear_range", &[("log", &log.name), ("first", &first.to_string()), ("last", &last.to_string())]))?;
         }
-        Ok(())
+        let exact = short.into_iter().flat_map(|(first, last)| first..=last).chain(long.iter().map(|run| run.1));
+        let lists = exact.chunks(20_000);
+        lists.into_iter().try_for_each(|mut list| self.run(&SQL.fill("clear_exactly", &[("log", &log.name), ("list", &list.join(","))])))
     }
 
     fn begin_apply(&mut self, tables: &[Replicated], catalogue: &Catalogue) -> Result<()> {

@@ -111,7 +111,9 @@ pub fn select(connection: &mut Connection, select: &Select<'_>, sink: RowSink<'_
         Kind::Int { .. } if column.native.starts_with("bit") => format!("CAST({} AS UNSIGNED)", quote(&column.name)),
         _ => quote(&column.name),
     });
-    let head = format!("SELECT {} FROM {}", names.format(", "), quote(&table.name));
+    // With no time to wait, MariaDB's SKIP LOCKED rolls the whole transaction back when it meets a lock.
+    let patience = if connection.is_mariadb && select.lock != Lock::None { "SET STATEMENT innodb_lock_wait_timeout = 1 FOR " } else { "" };
+    let head = format!("{patience}SELECT {} FROM {}", names.format(", "), quote(&table.name));
     let mut run = |mut statement: Statement| {
         statement.sql += if select.lock == Lock::None { "" } else { " FOR UPDATE SKIP LOCKED" };
         let mut finish = |row: &mut [Value]| {

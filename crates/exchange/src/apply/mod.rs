@@ -141,7 +141,9 @@ impl Applying<'_> {
         let Some((planned, deferred, found)) = self.plan_unread(table, keys, changes, nearby) else { return Ok(false) };
         let savepoint = Savepoint::set(self.db, "rpl_chunk")?;
         let fates = self.try_write(&planned)?;
-        self.refresh_pending(table)?;
+        if fates.is_some() {
+            self.refresh_pending(table)?;
+        }
         let fates = fates.filter(|_| !self.has_pending(table, keys));
         savepoint.end(self.db, fates.is_some())?;
         let Some(fates) = fates else { return Ok(false) };

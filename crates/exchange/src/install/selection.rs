@@ -32,8 +32,13 @@ pub struct Published<'a>(pub Vec<(&'a Layout, &'a Definition)>);
 impl<'a> Published<'a> {
     pub fn of(sessions: &'a [Rc<Header>]) -> Self {
         let mut published = Self::default();
-        for table in sessions.iter().flat_map(|session| &session.tables) {
-            match (published.position(&table.layout.table), &table.definition) {
+        for (session, table) in sessions.iter().flat_map(|session| session.tables.iter().map(move |table| (session, table))) {
+            // Two tables of one session are two tables, even if their names differ only in case.
+            let is_another = |at: &usize| {
+                let name = &published.0[*at].1.table.name;
+                *name != table.layout.table && session.tables.iter().any(|other| other.layout.table == *name)
+            };
+            match (published.position(&table.layout.table).filter(|at| !is_another(at)), &table.definition) {
                 (Some(at), _) => published.0[at].0 = &table.layout,
                 (None, Some(definition)) if !is_own_table(&definition.table.name) => {
                     published.0.push((&table.layout, definition))
@@ -131,6 +136,8 @@ impl Selection {
         }
         chosen.configs.retain(|config| !excluded.contains(&config.table));
         for config in &chosen.configs {
+            let namesakes = published.names().filter(|name| known(name).as_ref() == Some(&config.table)).collect_vec();
+            ensure!(namesakes.len() < 2, "the network's tables {} would both be {} here; leave it out with --exclude", namesakes.join(" and "), config.table);
             if catalogue.table(&config.table).is_none() && published.get(&config.table).is_none() {
                 bail!("rpl_tables: {}", unknown_table(catalogue, &config.table));
             }

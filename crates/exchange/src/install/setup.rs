@@ -6,7 +6,6 @@ use anyhow::{Context, Result, bail};
 use hubcap_capture::sql::SqlFile;
 use hubcap_capture::{Replicated, TableConfig, sql_file};
 use hubcap_engine::{Creation, Database, Transaction};
-use hubcap_model::find_name;
 use itertools::Itertools;
 
 use super::InstallReport;
@@ -51,7 +50,7 @@ impl Setup {
         let mut last_id = captures.iter().map(|capture| capture.id).max().unwrap_or(0);
         let (mut tables, mut states, mut kept) = (Vec::new(), HashMap::new(), Vec::new());
         for config in &mut configs {
-            let captured = find_name(captures.iter().map(|capture| capture.plan.layout.table.as_str()), &config.table);
+            let captured = captures.iter().position(|capture| config::table_name(&catalogue, &capture.plan.layout.table) == config.table);
             let captured = captured.map(|at| captures.remove(at));
             let existing = catalogue.table(&config.table);
             if let (Some(table), None) = (existing, &captured)

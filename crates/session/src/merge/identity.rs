@@ -13,6 +13,11 @@ pub struct RowId(usize);
 impl RowId {
     /// The row that was born before the history begins, and the only row of a natural key.
     pub const OLDEST: Self = Self(usize::MAX);
+
+    /// Whether `version`, which is of this row, is one of the equal inserts that it began with.
+    pub(super) fn is_born_in(self, version: &Version<'_>) -> bool {
+        self != Self::OLDEST && version.change.op == Op::Insert
+    }
 }
 
 pub struct KeyHistory<'a> {

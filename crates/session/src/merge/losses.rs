@@ -5,7 +5,7 @@ use hubcap_model::{Origin, SessionId};
 use itertools::Itertools;
 
 use super::outcome::winner;
-use super::{Version, unsuperseded};
+use super::{RowId, Version, unsuperseded};
 use crate::{Loss, Op};
 
 #[derive(Debug)]
@@ -16,7 +16,7 @@ pub struct Lost {
 }
 
 /// `deciding` is the latest insert or delete.
-pub(super) fn find(versions: &[Version<'_>], deciding: Option<&Version<'_>>, counters: &[bool]) -> Vec<Lost> {
+pub(super) fn find(row: RowId, versions: &[Version<'_>], deciding: Option<&Version<'_>>, counters: &[bool]) -> Vec<Lost> {
     let mut found = Vec::new();
     let mut record = |loser: &Version<'_>, winner: &Version<'_>, loss| {
         if loser.incoming || winner.incoming {
@@ -46,7 +46,8 @@ pub(super) fn find(versions: &[Version<'_>], deciding: Option<&Version<'_>>, cou
             let starts = presences.iter().copied().filter(|version| version.change.op != Op::Revive);
             (deciding.and_then(|creator| Some((creator, creator.change.cell(field)?))), starts.collect())
         } else {
-            (winner(versions, field), unsuperseded(writes().filter(|write| write.change.cell(field).is_some())))
+            let edits = writes().filter(|write| !row.is_born_in(write) && write.change.cell(field).is_some());
+            (winner(row, versions, field), unsuperseded(edits))
         };
         let Some((keeper, kept)) = kept else { continue };
         for (rival, lost) in rivals.into_iter().filter_map(|rival| Some((rival, rival.change.cell(field)?))) {

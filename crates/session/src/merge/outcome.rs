@@ -114,7 +114,7 @@ fn outcome(row: RowId, versions: &[Version<'_>], counters: &[bool]) -> Outcome {
     let fields = fields.flat_map(|version| &version.change.cells).map(|cell| cell.field).sorted_unstable().dedup();
     let edit = |field: usize| {
         let edit =
-            if counters[field] { count(versions, creator, field) } else { latest_value(versions, creator, field) };
+            if counters[field] { count(versions, creator, field) } else { latest_value(row, versions, creator, field) };
         Some((field, edit?))
     };
     Outcome {
@@ -127,19 +127,19 @@ fn outcome(row: RowId, versions: &[Version<'_>], counters: &[bool]) -> Outcome {
             _ => versions.iter().any(|version| version.incoming && version.change.dangling),
         },
         revived: deciding.is_some_and(|version| version.incoming && version.change.op == Op::Revive),
-        losses: if is_sequence(versions) { Vec::new() } else { losses::find(versions, deciding, counters) },
+        losses: if is_sequence(versions) { Vec::new() } else { losses::find(row, versions, deciding, counters) },
     }
 }
 
-/// The version whose stamp on `field` is the highest.
-pub(super) fn winner<'a, 'v>(versions: &'v [Version<'a>], field: usize) -> Option<(&'v Version<'a>, &'a Cell)> {
+/// The version whose stamp on `field` is the highest. An equal insert, however late, does not undo an edit of the row.
+pub(super) fn winner<'a, 'v>(row: RowId, versions: &'v [Version<'a>], field: usize) -> Option<(&'v Version<'a>, &'a Cell)> {
     let stamped = versions.iter().filter(|version| version.change.op != Op::Revive);
     let cells = stamped.filter_map(|version| Some((version, version.change.cell(field)?)));
-    cells.max_by_key(|(version, cell)| (cell.time, version.session.id.origin))
+    cells.max_by_key(|(version, cell)| (!row.is_born_in(version), cell.time, version.session.id.origin))
 }
 
-fn latest_value(versions: &[Version<'_>], creator: Option<&Version<'_>>, field: usize) -> Option<Edit> {
-    let cell = match (winner(versions, field), creator) {
+fn latest_value(row: RowId, versions: &[Version<'_>], creator: Option<&Version<'_>>, field: usize) -> Option<Edit> {
+    let cell = match (winner(row, versions, field), creator) {
         // A revival's values sum up all that it has seen, which may be more than these versions.
         (Some((version, cell)), Some(creator)) if creator.has_seen(version) => {
             creator.change.cell(field).unwrap_or(cell)

@@ -1,0 +1,48 @@
+//! Keeps held rows and conflicts of any size. A server limits what one statement may carry, so their `data` column has
+//! only the first part, and `rpl_blob` the others.
+
+use anyhow::Result;
+use hubcap_engine::{Database, Row};
+use hubcap_model::{Origin, SessionId};
+use hubcap_session::PART_BYTES;
+use itertools::Itertools;
+
+use crate::shelf::{SQL, Shelf, Span};
+
+fn place(id: &str) -> Result<SessionId> {
+    Ok(SessionId { origin: Origin(u64::from_str_radix(id, 16)?.cast_signed()), number: 0 })
+}
+
+/// Each row comes with its id and its data, which becomes its last column.
+pub fn insert_rows(db: &mut dyn Database, insert: &str, rows: impl IntoIterator<Item = (String, Row, Vec<u8>)>) -> Result<()> {
+    for rows in &rows.into_iter().chunks(1000) {
+        let whole = rows.map(|(id, mut row, data)| {
+            row.push(split(db, &id, data)?.into());
+            Ok(row)
+        });
+        let rows = whole.collect::<Result<Vec<_>>>()?;
+        crate::store::insert_rows(db, insert, rows)?;
+    }
+    Ok(())
+}
+
+fn split(db: &mut dyn Database, id: &str, mut bytes: Vec<u8>) -> Result<Vec<u8>> {
+    if bytes.len() > PART_BYTES {
+        let (place, tail) = (place(id)?, bytes.split_off(PART_BYTES));
+        Shelf::Overflow.write(db, tail.chunks(PART_BYTES).zip(1..).map(|(part, number)| ((place, number), part.to_vec())))?;
+    }
+    Ok(bytes)
+}
+
+pub fn join(db: &mut dyn Database, id: &str, first: &[u8]) -> Result<Vec<u8>> {
+    let mut bytes = first.to_vec();
+    if first.len() == PART_BYTES {
+        bytes.extend(Shelf::Overflow.read(db, &[Span::parts(place(id)?, &(1..1 << 20))])?.into_values().flatten());
+    }
+    Ok(bytes)
+}
+
+pub fn remove(db: &mut dyn Database, ids: &[String]) -> Result<()> {
+    let origins = ids.iter().map(|id| Ok(place(id)?.origin.into())).collect::<Result<Vec<_>>>()?;
+    crate::store::for_ids(db, SQL.get("remove_overflow"), &origins).map(|_| ())
+}
