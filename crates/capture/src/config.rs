@@ -24,8 +24,10 @@ pub struct Plan {
     pub all_fields: bool,
     pub natural_keys: bool,
     pub document: Option<(String, Value)>,
-    /// The highest id that the table's first key column holds on the node that published it, if that is another.
+    /// The highest id that the table's first key column could hold when it was published. All nodes share ids out by it.
     pub highest_id: Option<i64>,
+    /// The user says that every node's column has been widened since.
+    pub has_wide_ids: bool,
     /// The field that each bit of the log stands for. It only grows, so entries stay readable across `install`s.
     pub logged: Vec<String>,
 }
@@ -132,6 +134,7 @@ impl TableConfig {
             logged: known.chain(fields.iter().map(|field| &field.name)).unique().cloned().collect(),
             layout: Layout { table: name.clone(), key, fields },
             highest_id: previous.and_then(|previous| previous.highest_id),
+            has_wide_ids: previous.is_some_and(|previous| previous.has_wide_ids),
             all_fields: self.all_fields,
             natural_keys: self.natural_keys,
             document,

@@ -95,8 +95,8 @@ pub fn record(db: &mut dyn Database, heads: &Heads, now: Millis, found: Vec<Foun
             now.into(),
             settled.into(),
             travels.into(),
-            ];
- (id, row, codec::to_bytes(&conflict))
+        ];
+        (id, row, codec::to_bytes(&conflict))
     });
     overflow::insert_rows(db, SQL.get("add_conflict"), rows).map(|()| added)
 }
@@ -108,11 +108,16 @@ pub fn settle(db: &mut dyn Database, id: &str, travels: bool) -> Result<()> {
 /// The statement selects a number, the id and the data.
 fn read(db: &mut dyn Database, statement: &str) -> Result<Vec<(i64, Conflict)>> {
     let rows = db.query(SQL.get(statement), &[])?;
-    rows.iter().map(|row| Ok((row.int(0)?, codec::from_bytes(&overflow::join(db, row.text(1)?, row.bytes(2)?)?)?))).collect()
+    rows.iter()
+        .map(|row| Ok((row.int(0)?, codec::from_bytes(&overflow::join(db, row.text(1)?, row.bytes(2)?)?)?)))
+        .collect()
 }
 
 pub fn open(db: &mut dyn Database) -> Result<Vec<OpenConflict>> {
-    Ok(read(db, "open_conflicts")?.into_iter().map(|(found_at, conflict)| OpenConflict { found_at, conflict }).collect())
+    Ok(read(db, "open_conflicts")?
+        .into_iter()
+        .map(|(found_at, conflict)| OpenConflict { found_at, conflict })
+        .collect())
 }
 
 /// Edits that lost to a delete have not lost once their row is revived. `revived` has lower-case table names.

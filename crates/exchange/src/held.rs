@@ -134,7 +134,9 @@ impl Held {
 
     pub fn read_all(db: &mut dyn Database) -> Result<Vec<Self>> {
         let rows = db.query(SQL.get("held"), &[])?;
-        let held = |row: &Vec<_>| Ok(Self { since: row.int(2)?, ..codec::from_bytes(&overflow::join(db, row.text(0)?, row.bytes(3)?)?)? });
+        let held = |row: &Vec<_>| {
+            Ok(Self { since: row.int(2)?, ..codec::from_bytes(&overflow::join(db, row.text(0)?, row.bytes(3)?)?)? })
+        };
         rows.iter().map(held).collect()
     }
 
@@ -219,7 +221,7 @@ impl Waiting {
                 }
                 outdated.extend(stored.map(|_| id.clone()));
                 let row = vec![
- id.as_str().into(),
+                    id.as_str().into(),
                     held.table.as_str().into(),
                     held.key.to_string().into(),
                     held.step.action.name().into(),

@@ -70,7 +70,7 @@ fn counters<'a>(db: &dyn Database, tables: &'a [Replicated]) -> (Vec<Counter<'a>
             let Some(range) = definition.columns[column].kind.int_range() else { continue };
             let network = replicated.plan.highest_id.filter(|_| column == replicated.key[0]);
             let ours = i64::try_from(*range.end()).unwrap_or(i64::MAX);
-            let most = network.map_or(ours, |network| network.min(ours));
+            let most = network.filter(|_| !replicated.plan.has_wide_ids).map_or(ours, |network| network.min(ours));
             let counter =
                 Counter { table, definition, column, is_narrow: network.unwrap_or(ours) <= u32::MAX.into(), most };
             if most < i32::MAX.into() {
@@ -204,7 +204,7 @@ impl Node {
         let line = days.map(|days| {
             format!(
                 "The 32-bit ids of {} may last only about {} day(s), if {} nodes that share them out in blocks all add rows and sync \
-                 every 15 minutes. Widen them to BIGINT on every server, with the columns that refer to them, and run `hubcap install` on each node.",
+                 every 15 minutes. Widen them to BIGINT on every server, with the columns that refer to them, and run `hubcap install DB --wide-ids` on each node.",
                 short.iter().map(|counter| counter.name()).join(", "),
                 days.max(1),
                 climbers().count()
@@ -222,7 +222,7 @@ impl Node {
         let line = |(counter, next): (&Counter<'_>, i64)| {
             let percent = next / (counter.most / 100);
             format!(
-                "{} has used {percent}% of its ids; widen it to BIGINT on every server, and run `hubcap install` on each node",
+                "{} has used {percent}% of its ids; widen it to BIGINT on every server, and run `hubcap install DB --wide-ids` on each node",
                 counter.name()
             )
         };

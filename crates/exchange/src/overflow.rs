@@ -14,7 +14,11 @@ fn place(id: &str) -> Result<SessionId> {
 }
 
 /// Each row comes with its id and its data, which becomes its last column.
-pub fn insert_rows(db: &mut dyn Database, insert: &str, rows: impl IntoIterator<Item = (String, Row, Vec<u8>)>) -> Result<()> {
+pub fn insert_rows(
+    db: &mut dyn Database,
+    insert: &str,
+    rows: impl IntoIterator<Item = (String, Row, Vec<u8>)>,
+) -> Result<()> {
     for rows in &rows.into_iter().chunks(1000) {
         let whole = rows.map(|(id, mut row, data)| {
             row.push(split(db, &id, data)?.into());
@@ -29,7 +33,8 @@ pub fn insert_rows(db: &mut dyn Database, insert: &str, rows: impl IntoIterator<
 fn split(db: &mut dyn Database, id: &str, mut bytes: Vec<u8>) -> Result<Vec<u8>> {
     if bytes.len() > PART_BYTES {
         let (place, tail) = (place(id)?, bytes.split_off(PART_BYTES));
-        Shelf::Overflow.write(db, tail.chunks(PART_BYTES).zip(1..).map(|(part, number)| ((place, number), part.to_vec())))?;
+        Shelf::Overflow
+            .write(db, tail.chunks(PART_BYTES).zip(1..).map(|(part, number)| ((place, number), part.to_vec())))?;
     }
     Ok(bytes)
 }

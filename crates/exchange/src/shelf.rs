@@ -73,7 +73,7 @@ impl Shelf {
         match self {
             Self::Retained => Value::Int(0),
             Self::Hub => origin.into(),
- Self::Overflow => Value::Int(-1),
+            Self::Overflow => Value::Int(-1),
         }
     }
 

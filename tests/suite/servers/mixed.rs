@@ -85,4 +85,13 @@ fn install_says_how_long_narrow_ids_will_last(net: &mut Net) {
     net.install(&postgres, &["--all"]).expect(0);
     assert!(!net.install(&mariadb, &[]).expect(0).out.contains("may last"));
     net.install(&sqlite, &[]).expect(0).says("sale.id may last only about").says("BIGINT");
+    sqlite.sql("INSERT INTO sale VALUES (2000000000)");
+    sqlite.hubcap("status", &[]).expect(3).says("--wide-ids");
+    postgres.sql("ALTER TABLE sale ALTER id TYPE bigint; ALTER SEQUENCE sale_id_seq AS bigint");
+    mariadb.sql("ALTER TABLE sale MODIFY id BIGINT AUTO_INCREMENT");
+    let nodes = [&postgres, &mariadb, &sqlite];
+    nodes.iter().for_each(|node| _ = node.hubcap("install", &["--wide-ids"]).expect(0));
+    sqlite.sql("INSERT INTO sale VALUES (5000000000)");
+    converge(&nodes, "SELECT MAX(id) FROM sale", "5000000000");
+    sqlite.hubcap("status", &[]).expect(0);
 }

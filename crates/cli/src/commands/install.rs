@@ -46,6 +46,9 @@ pub struct Install {
     /// Rows of T that two nodes insert with one key are one row, and merge like updates
     #[arg(long, value_name = "T")]
     natural_keys: Vec<String>,
+    /// Every server's 32-bit keys have been widened to BIGINT, so ids may pass that limit
+    #[arg(long)]
+    wide_ids: bool,
     /// Where session files go [default: DB-archive beside a file, else the user's data folder]
     #[arg(long, value_name = "DIR")]
     archive: Option<PathBuf>,
@@ -56,9 +59,22 @@ pub struct Install {
 
 impl Install {
     pub fn run(self) -> Result<Exit> {
-        let Self { db, hub, node, all, tables, exclude, fields, counters, doc_headers, natural_keys, archive, dry_run } =
-            self;
-        let selection = Selection { all, tables, exclude, fields, counters, doc_headers, natural_keys };
+        let Self {
+            db,
+            hub,
+            node,
+            all,
+            tables,
+            exclude,
+            fields,
+            counters,
+            doc_headers,
+            natural_keys,
+            wide_ids,
+            archive,
+            dry_run,
+        } = self;
+        let selection = Selection { all, tables, exclude, fields, counters, doc_headers, natural_keys, wide_ids };
         let options =
             InstallOptions { hub: hub.as_deref().map(Address::parse).transpose()?, node, selection, archive, dry_run };
         let report = hubcap_exchange::install(&Address::parse(&db)?, &options, Progress::new(false))?;

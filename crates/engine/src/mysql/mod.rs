@@ -123,11 +123,16 @@ impl Database for Mysql {
         })?;
         let (long, short): (Vec<_>, Vec<_>) = runs.into_iter().partition(|(first, last)| last - first > 100);
         for (first, last) in &long {
-            self.run(&SQL.fill("clear_range", &[("log", &log.name), ("first", &first.to_string()), ("last", &last.to_string())]))?;
+            self.run(&SQL.fill(
+                "clear_range",
+                &[("log", &log.name), ("first", &first.to_string()), ("last", &last.to_string())],
+            ))?;
         }
         let exact = short.into_iter().flat_map(|(first, last)| first..=last).chain(long.iter().map(|run| run.1));
         let lists = exact.chunks(20_000);
-        lists.into_iter().try_for_each(|mut list| self.run(&SQL.fill("clear_exactly", &[("log", &log.name), ("list", &list.join(","))])))
+        lists.into_iter().try_for_each(|mut list| {
+            self.run(&SQL.fill("clear_exactly", &[("log", &log.name), ("list", &list.join(","))]))
+        })
     }
 
     fn begin_apply(&mut self, tables: &[Replicated], catalogue: &Catalogue) -> Result<()> {

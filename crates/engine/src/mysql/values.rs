@@ -112,7 +112,11 @@ pub fn select(connection: &mut Connection, select: &Select<'_>, sink: RowSink<'_
         _ => quote(&column.name),
     });
     // With no time to wait, MariaDB's SKIP LOCKED rolls the whole transaction back when it meets a lock.
-    let patience = if connection.is_mariadb && select.lock != Lock::None { "SET STATEMENT innodb_lock_wait_timeout = 1 FOR " } else { "" };
+    let patience = if connection.is_mariadb && select.lock != Lock::None {
+        "SET STATEMENT innodb_lock_wait_timeout = 1 FOR "
+    } else {
+        ""
+    };
     let head = format!("{patience}SELECT {} FROM {}", names.format(", "), quote(&table.name));
     let mut run = |mut statement: Statement| {
         statement.sql += if select.lock == Lock::None { "" } else { " FOR UPDATE SKIP LOCKED" };

@@ -21,8 +21,9 @@ use crate::schema::Link;
 struct Move<'a> {
     from: Key,
     to: Key,
-    /// Children that the origin did not know, and which follow their parent as an edit of this node's.
-    strays: Vec<(&'a Link, Key)>,
+    /// The children that follow it, and whether each is a stray: one that the origin did not know, whose move is
+    /// therefore an edit of this node's.
+    followers: Vec<(&'a Link, Key, bool)>,
 }
 
 impl<'a> Applying<'a> {
@@ -35,7 +36,8 @@ impl<'a> Applying<'a> {
         while let Some(chunk) = stream.next_chunk(&self.reader, self.db)? {
             let changes = chunk.into_iter().map(|recorded| recorded.change);
             moves.extend(
-                changes.filter_map(|change| Some(Move { from: *change.old_key?, to: change.key, strays: Vec::new() })),
+                changes
+                    .filter_map(|change| Some(Move { from: *change.old_key?, to: change.key, followers: Vec::new() })),
             );
         }
         let keys = moves.iter().flat_map(|next| [next.from.clone(), next.to.clone()]).sorted().dedup().collect_vec();
@@ -71,7 +73,7 @@ impl<'a> Applying<'a> {
             .filter(|(_, found)| found.first().is_some_and(|found| found.change.dangling))
             .map(|(key, _)| *key)
             .collect();
-        let moves = self.find_strays(table, moves, &left_behind)?;
+        let moves = self.find_followers(table, moves, &left_behind)?;
 
         for next in moves.iter().filter(|next| !nearby[place(&next.from)].is_empty()) {
             self.vacated[table].extend(rows.get_mut(place(&next.from)).map(|row| (next.from.clone(), row.to_vec())));
@@ -92,8 +94,8 @@ impl<'a> Applying<'a> {
         Ok(())
     }
 
-    /// Leaves out the moves whose strays cannot follow. The delete then revives the old row for them.
-    fn find_strays(
+    /// Leaves out the moves whose children cannot follow. The delete then waits for them, or revives the old row.
+    fn find_followers(
         &mut self,
         table: usize,
         mut moves: Vec<Move<'a>>,
@@ -121,13 +123,15 @@ impl<'a> Applying<'a> {
                     repoints(ours)
                         && nearby.iter().all(|rival| !repoints(rival) || ours.session.has_seen(rival.session.id))
                 });
-                if is_followed && !self.pending[link.child].contains_key(&key) {
-                    continue;
-                }
-                if link.cascades_updates && fields.len() == link.positions.len() && link.child != table {
-                    moves[at].strays.push((link, key));
-                } else {
+                let is_stray = !is_followed || self.pending[link.child].contains_key(&key);
+                let is_in_key = fields.len() < link.positions.len() || link.child == table;
+                if !link.cascades_updates
+                    || (is_stray && is_in_key)
+                    || !self.ledger.waiting.at(link.child, &key).is_empty()
+                {
                     stuck.insert(at);
+                } else if !is_in_key && (is_stray || !self.db.capabilities().enforces_foreign_keys) {
+                    moves[at].followers.push((link, key, is_stray));
                 }
             }
         }
@@ -183,10 +187,10 @@ impl<'a> Applying<'a> {
 
     fn arrive(&mut self, table: usize, next: &Move<'a>) -> Result<()> {
         self.moved[table].insert(next.to.clone());
-        for (link, key) in &next.strays {
+        for (link, key, is_stray) in &next.followers {
             let (child, log) = (&self.schema.tables[link.child], &self.schema.logs[link.child]);
             let fields = link.positions.iter().map(|position| position - child.key.len()).collect_vec();
-            if self.set(link.child, key, &link.columns, &next.to)? {
+            if self.set(link.child, key, &link.columns, &next.to)? && *is_stray {
                 self.ledger.entries[link.child].push(log.entry(Entry::Update, self.now, key, &fields));
             }
         }

@@ -23,6 +23,7 @@ pub struct Selection {
     /// `TABLE.COLUMN[=DRAFT]`
     pub doc_headers: Vec<String>,
     pub natural_keys: Vec<String>,
+    pub wide_ids: bool,
 }
 
 /// The tables that the network replicates, each with its first definition and its latest layout.
@@ -32,7 +33,9 @@ pub struct Published<'a>(pub Vec<(&'a Layout, &'a Definition)>);
 impl<'a> Published<'a> {
     pub fn of(sessions: &'a [Rc<Header>]) -> Self {
         let mut published = Self::default();
-        for (session, table) in sessions.iter().flat_map(|session| session.tables.iter().map(move |table| (session, table))) {
+        for (session, table) in
+            sessions.iter().flat_map(|session| session.tables.iter().map(move |table| (session, table)))
+        {
             // Two tables of one session are two tables, even if their names differ only in case.
             let is_another = |at: &usize| {
                 let name = &published.0[*at].1.table.name;
@@ -137,7 +140,12 @@ impl Selection {
         chosen.configs.retain(|config| !excluded.contains(&config.table));
         for config in &chosen.configs {
             let namesakes = published.names().filter(|name| known(name).as_ref() == Some(&config.table)).collect_vec();
-            ensure!(namesakes.len() < 2, "the network's tables {} would both be {} here; leave it out with --exclude", namesakes.join(" and "), config.table);
+            ensure!(
+                namesakes.len() < 2,
+                "the network's tables {} would both be {} here; leave it out with --exclude",
+                namesakes.join(" and "),
+                config.table
+            );
             if catalogue.table(&config.table).is_none() && published.get(&config.table).is_none() {
                 bail!("rpl_tables: {}", unknown_table(catalogue, &config.table));
             }

@@ -50,7 +50,9 @@ impl Setup {
         let mut last_id = captures.iter().map(|capture| capture.id).max().unwrap_or(0);
         let (mut tables, mut states, mut kept) = (Vec::new(), HashMap::new(), Vec::new());
         for config in &mut configs {
-            let captured = captures.iter().position(|capture| config::table_name(&catalogue, &capture.plan.layout.table) == config.table);
+            let captured = captures
+                .iter()
+                .position(|capture| config::table_name(&catalogue, &capture.plan.layout.table) == config.table);
             let captured = captured.map(|at| captures.remove(at));
             let existing = catalogue.table(&config.table);
             if let (Some(table), None) = (existing, &captured)
@@ -72,9 +74,11 @@ impl Setup {
                 }
             };
             let mut plan = config.resolve(table, captured.as_ref().map(|capture| &capture.plan))?;
-            if let Some((_, definition)) = published.get(&config.table) {
-                plan.highest_id = highest_id(&definition.table);
+            if captured.is_none() {
+                plan.highest_id =
+                    highest_id(published.get(&config.table).map_or(table, |(_, definition)| &definition.table));
             }
+            plan.has_wide_ids |= selection.wide_ids;
             tables.push(Replicated::bind(id, plan, table.clone())?);
             states.insert(id, state);
             kept.extend(captured.map(|capture| capture.id));

@@ -16,7 +16,12 @@ pub struct Lost {
 }
 
 /// `deciding` is the latest insert or delete.
-pub(super) fn find(row: RowId, versions: &[Version<'_>], deciding: Option<&Version<'_>>, counters: &[bool]) -> Vec<Lost> {
+pub(super) fn find(
+    row: RowId,
+    versions: &[Version<'_>],
+    deciding: Option<&Version<'_>>,
+    counters: &[bool],
+) -> Vec<Lost> {
     let mut found = Vec::new();
     let mut record = |loser: &Version<'_>, winner: &Version<'_>, loss| {
         if loser.incoming || winner.incoming {

@@ -132,7 +132,11 @@ fn outcome(row: RowId, versions: &[Version<'_>], counters: &[bool]) -> Outcome {
 }
 
 /// The version whose stamp on `field` is the highest. An equal insert, however late, does not undo an edit of the row.
-pub(super) fn winner<'a, 'v>(row: RowId, versions: &'v [Version<'a>], field: usize) -> Option<(&'v Version<'a>, &'a Cell)> {
+pub(super) fn winner<'a, 'v>(
+    row: RowId,
+    versions: &'v [Version<'a>],
+    field: usize,
+) -> Option<(&'v Version<'a>, &'a Cell)> {
     let stamped = versions.iter().filter(|version| version.change.op != Op::Revive);
     let cells = stamped.filter_map(|version| Some((version, version.change.cell(field)?)));
     cells.max_by_key(|(version, cell)| (!row.is_born_in(version), cell.time, version.session.id.origin))
