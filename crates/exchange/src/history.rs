@@ -10,6 +10,7 @@ use hubcap_session::merge::Version;
 use hubcap_session::{BlobEntry, Change, Header, blob};
 use itertools::Itertools;
 
+use crate::job::Job;
 use crate::schema::Schema;
 use crate::shelf::{self, Shelf, Span};
 
@@ -89,13 +90,18 @@ impl Timeline {
     }
 
     pub fn stream(&self) -> Stream<'_> {
-        Stream { unread: &self.0, carried: Vec::new() }
+        Stream { unread: &self.0, ahead: None, carried: Vec::new() }
     }
 }
+
+/// The changes of some blobs, blob by blob.
+type Decoding = Job<Result<Vec<Vec<Change>>>>;
 
 /// All of a timeline's changes in key order.
 pub struct Stream<'a> {
     unread: &'a [Source],
+    /// The blobs that are being decoded while the caller works on the last chunk.
+    ahead: Option<(&'a [Source], Decoding)>,
     /// Changes whose keys an unread blob may have too.
     carried: Vec<Recorded>,
 }
@@ -103,18 +109,22 @@ pub struct Stream<'a> {
 impl Stream<'_> {
     /// The next changes. All those of one key come in one chunk.
     pub fn next_chunk(&mut self, reader: &Reader, db: &mut dyn Database) -> Result<Option<Vec<Recorded>>> {
-        while !self.unread.is_empty() {
-            let sources = next_load(&mut self.unread);
+        if self.ahead.is_none() {
+            self.read_ahead(reader, db)?;
+        }
+        while let Some((sources, decoding)) = self.ahead.take() {
+            let decoded = decoding.finish()?;
+            self.read_ahead(reader, db)?;
             let mut chunk = std::mem::take(&mut self.carried);
             let is_merged = sources.len() > 1 || !chunk.is_empty();
-            for (source, changes) in sources.iter().zip(reader.load(db, sources)?) {
+            for (source, changes) in sources.iter().zip(decoded) {
                 chunk
                     .extend(changes.into_iter().map(|change| Recorded { session: Rc::clone(&source.session), change }));
             }
             if is_merged {
                 chunk.sort_by(|a, b| a.change.key.cmp(&b.change.key));
             }
-            if let Some(next) = self.unread.first() {
+            if let Some(next) = self.ahead.as_ref().and_then(|(sources, _)| sources.first()) {
                 self.carried =
                     chunk.split_off(chunk.partition_point(|recorded| recorded.change.key < next.entry().first));
             }
@@ -123,6 +133,14 @@ impl Stream<'_> {
             }
         }
         Ok(None)
+    }
+
+    fn read_ahead(&mut self, reader: &Reader, db: &mut dyn Database) -> Result<()> {
+        if !self.unread.is_empty() {
+            let sources = next_load(&mut self.unread);
+            self.ahead = Some((sources, reader.load(db, sources)?));
+        }
+        Ok(())
     }
 }
 
@@ -150,16 +168,22 @@ impl Reader {
         Self { shelf, cache: HashMap::new(), cached: VecDeque::new(), cached_bytes: 0 }
     }
 
-    fn load(&self, db: &mut dyn Database, sources: &[Source]) -> Result<Vec<Vec<Change>>> {
+    fn load(&self, db: &mut dyn Database, sources: &[Source]) -> Result<Decoding> {
         let spans = sources.iter().map(|source| Span::parts(source.session.id, &source.entry().parts)).collect_vec();
         let mut parts = self.shelf.read(db, &spans)?;
-        let decode = |source: &Source| {
+        let blobs = sources.iter().map(|source| {
             let Source { session, table, places, .. } = source;
             let bytes = shelf::take_blob(&mut parts, session, &source.entry().parts)?;
-            let changes = blob::decode(&session.tables[*table].layout, places, &bytes);
-            changes.with_context(|| format!("session {} of {} is malformed", session.id.number, session.node))
-        };
-        sources.iter().map(decode).collect()
+            Ok((session.tables[*table].layout.clone(), places.to_vec(), bytes, session.id.number, session.node.clone()))
+        });
+        let blobs = blobs.collect::<Result<Vec<_>>>()?;
+        Ok(Job::start(sources.iter().map(|source| source.entry().rows).sum(), move || {
+            let decoded = blobs.into_iter().map(|(layout, places, bytes, number, node)| {
+                blob::decode(&layout, &places, &bytes)
+                    .with_context(|| format!("session {number} of {node} is malformed"))
+            });
+            decoded.collect()
+        }))
     }
 
     /// The changes in `timeline` for each of `keys`, which are sorted.
@@ -192,7 +216,7 @@ impl Reader {
         let mut unloaded = unloaded.as_slice();
         while !unloaded.is_empty() {
             let sources = next_load(&mut unloaded);
-            for (source, changes) in sources.iter().zip(self.load(db, sources)?) {
+            for (source, changes) in sources.iter().zip(self.load(db, sources)?.finish()?) {
                 search(source, &changes);
                 self.keep(source, changes);
             }

@@ -12,6 +12,7 @@ mod held;
 mod history;
 mod hub;
 mod install;
+mod job;
 mod logs;
 mod node;
 mod numbering;

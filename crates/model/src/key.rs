@@ -52,8 +52,12 @@ impl FromIterator<Value> for Key {
 }
 
 /// A decimal takes the class that SQLite would store it in, so that both name the same row.
+#[inline]
 fn canonical(value: Value) -> Value {
-    let Value::Decimal(_) = value else { return value };
+    if matches!(value, Value::Decimal(_)) { canonical_decimal(value) } else { value }
+}
+
+fn canonical_decimal(value: Value) -> Value {
     let Some(number) = value.to_decimal().map(|number| number.normalized()) else { return value };
     let digits = number.to_plain_string();
     match (number.to_i64(), digits.parse()) {

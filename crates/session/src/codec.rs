@@ -1,5 +1,6 @@
 //! The plumbing under every stored byte: bincode for structures, zstd around them, SHA-256 over them.
 
+use std::cell::RefCell;
 use std::fmt;
 use std::io::{Read, Write};
 
@@ -7,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use zstd::zstd_safe::{DCtx, ResetDirective};
 
 /// No blob or header is larger than this, before or after compression.
 pub const MAX_BLOB_BYTES: usize = 1 << 30;
@@ -71,8 +73,13 @@ pub fn compress<'a>(streams: impl IntoIterator<Item = &'a [u8]>) -> Result<Vec<u
 /// The frames' contents, joined.
 pub fn decompress(frames: &[u8]) -> Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(frames.len() * 4);
-    let decoder = zstd::stream::Decoder::with_buffer(frames)?;
-    decoder.take(MAX_BLOB_BYTES as u64 + 1).read_to_end(&mut bytes).context("it does not decompress")?;
+    // Making a context takes longer than decoding a small session.
+    thread_local!(static CONTEXT: RefCell<DCtx<'static>> = RefCell::new(DCtx::create()));
+    let read = CONTEXT.with_borrow_mut(|context| {
+        let _ = context.reset(ResetDirective::SessionOnly);
+        zstd::stream::Decoder::with_context(frames, context).take(MAX_BLOB_BYTES as u64 + 1).read_to_end(&mut bytes)
+    });
+    read.context("it does not decompress")?;
     ensure!(bytes.len() <= MAX_BLOB_BYTES, "it is larger than the limit of {MAX_BLOB_BYTES} bytes");
     Ok(bytes)
 }

@@ -5,6 +5,8 @@ use std::io::{BufReader, BufWriter, Seek};
 
 use anyhow::{Context, Result};
 use hubcap_model::Key;
+use indexmap::IndexMap;
+use indexmap::map::Entry::{Occupied, Vacant};
 use itertools::Itertools;
 
 use crate::{Trail, codec};
@@ -12,61 +14,43 @@ use crate::{Trail, codec};
 type Entry = (Key, Trail);
 
 pub struct TrailSorter {
-    entries: Vec<Entry>,
+    entries: IndexMap<Key, Trail, foldhash::fast::RandomState>,
     capacity: usize,
-    is_sorted: bool,
     /// Sorted runs in unnamed temporary files, oldest first, each with its length.
     runs: Vec<(usize, File)>,
 }
 
 impl Default for TrailSorter {
     fn default() -> Self {
-        Self::with_capacity(1 << 18)
+        // Just what a hash table of 2^18 buckets holds.
+        Self::with_capacity(7 << 15)
     }
 }
 
 impl TrailSorter {
     fn with_capacity(capacity: usize) -> Self {
-        Self { entries: Vec::new(), capacity, is_sorted: true, runs: Vec::new() }
+        Self { entries: IndexMap::default(), capacity, runs: Vec::new() }
     }
 
     /// Entries of one key must come in the order in which they were logged.
     pub fn push(&mut self, key: Key, trail: Trail) -> Result<()> {
-        if let Some((last, known)) = self.entries.last_mut() {
-            match key.cmp(last) {
-                std::cmp::Ordering::Equal => {
-                    known.extend(trail);
-                    return Ok(());
-                }
-                order => self.is_sorted &= order.is_gt(),
-            }
+        match self.entries.entry(key) {
+            Occupied(known) => known.into_mut().extend(trail),
+            Vacant(new) => _ = new.insert(trail),
         }
-        self.entries.push((key, trail));
         if self.entries.len() >= self.capacity {
-            self.fold();
-            if self.entries.len() > self.capacity / 2 {
-                self.spill().context("cannot write a temporary file; free some space or set TMPDIR")?;
-            }
+            self.spill().context("cannot write a temporary file; free some space or set TMPDIR")?;
         }
         Ok(())
     }
 
-    fn fold(&mut self) {
-        if !std::mem::replace(&mut self.is_sorted, true) {
-            self.entries.sort_by(|a, b| a.0.cmp(&b.0));
-            self.entries.dedup_by(|later, first| {
-                let is_same = later.0 == first.0;
-                if is_same {
-                    first.1.extend(std::mem::take(&mut later.1));
-                }
-                is_same
-            });
-        }
+    fn take_sorted(&mut self) -> impl Iterator<Item = Entry> + use<> {
+        std::mem::take(&mut self.entries).sorted_unstable_by(|a, _, b, _| a.cmp(b))
     }
 
     fn spill(&mut self) -> Result<()> {
         let (mut out, length) = (BufWriter::new(tempfile::tempfile()?), self.entries.len());
-        self.entries.drain(..).try_for_each(|entry| codec::write_to(&entry, &mut out))?;
+        self.take_sorted().try_for_each(|entry| codec::write_to(&entry, &mut out))?;
         let mut file = out.into_inner()?;
         file.rewind()?;
         self.runs.push((length, file));
@@ -75,8 +59,7 @@ impl TrailSorter {
 
     #[expect(clippy::result_large_err, reason = "`coalesce` hands two entries back as its `Err`")]
     pub fn finish(mut self) -> Box<dyn Iterator<Item = Result<Entry>>> {
-        self.fold();
-        let newest = Box::new(self.entries.into_iter().map(Ok));
+        let newest = Box::new(self.take_sorted().map(Ok));
         if self.runs.is_empty() {
             return newest;
         }

@@ -23,7 +23,10 @@ use crate::{Catalogue, DbError, Verb, Write};
 
 const SQL: SqlFile = sql_file!("sqlite/apply.sql");
 
+const VALUES_PER_INSERT: usize = 1000;
+
 pub struct Applying {
+    has_no_triggers: bool,
     is_own_write: Arc<AtomicBool>,
     /// Each log, with its last entry from before the apply.
     log_ends: Vec<(String, Value)>,
@@ -35,7 +38,7 @@ impl Applying {
         let token = Arc::clone(&is_own_write);
         let take_token = move |_: &mut rusqlite::functions::Context<'_>| Ok(token.swap(false, Ordering::Relaxed));
         connection.create_scalar_function("rpl_own_write", 0, FunctionFlags::SQLITE_UTF8, take_token).classify()?;
-        Ok(Self { is_own_write, log_ends: Vec::new() })
+        Ok(Self { has_no_triggers: false, is_own_write, log_ends: Vec::new() })
     }
 
     pub fn begin(&mut self, connection: &Connection, tables: &[Replicated], catalogue: &Catalogue) -> Result<()> {
@@ -47,6 +50,7 @@ impl Applying {
                 self.log_ends.push((log, end[0][0].clone()));
             }
         } else {
+            self.has_no_triggers = true;
             connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_TRIGGER, false).classify()?;
         }
         statements.iter().try_for_each(|sql| connection.execute_batch(sql).classify())
@@ -66,14 +70,29 @@ impl Applying {
     /// Undoes what a rollback does not.
     pub fn abandon(&mut self, connection: &Connection) -> Result<()> {
         self.log_ends.clear();
+        self.has_no_triggers = false;
         connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_TRIGGER, true).classify().map(|_| ())
     }
 
     pub fn write(&self, connection: &Connection, write: &Write<'_>) -> Result<usize> {
         let failure = |error, row| DbError { row, rolled_back: connection.is_autocommit(), ..errors::of_write(&error) };
-        let mut statement = connection.prepare_cached(&statement(write)).map_err(|error| failure(error, None))?;
         let mut written = 0;
-        for (at, row) in write.rows().enumerate() {
+        // A statement that fails has written nothing, so its rows can be tried one by one to find the culprit.
+        let width = write.key.len() + write.columns.len();
+        if write.verb == Verb::Insert && self.has_no_triggers && write.values.len() >= VALUES_PER_INSERT.max(width) {
+            let rows = (VALUES_PER_INSERT / width).max(1);
+            let mut statement =
+                connection.prepare_cached(&statement(write, rows)).map_err(|error| failure(error, None))?;
+            for batch in write.values.chunks_exact(rows * width) {
+                match values::bind(&mut statement, batch.iter().copied()).and_then(|()| statement.raw_execute()) {
+                    Ok(count) => written += count,
+                    Err(error) if connection.is_autocommit() => return Err(failure(error, None).into()),
+                    Err(_) => break,
+                }
+            }
+        }
+        let mut statement = connection.prepare_cached(&statement(write, 1)).map_err(|error| failure(error, None))?;
+        for (at, row) in write.rows().enumerate().skip(written) {
             self.is_own_write.store(true, Ordering::Relaxed);
             let done = values::bind(&mut statement, row.iter().copied()).and_then(|()| statement.raw_execute());
             written += done.map_err(|error| failure(error, Some(at)))?;
@@ -82,7 +101,8 @@ impl Applying {
     }
 }
 
-fn statement(write: &Write<'_>) -> String {
+/// Only an insert takes several `rows`.
+fn statement(write: &Write<'_>, rows: usize) -> String {
     let (table, name) = (write.table, quote(&write.table.name));
     // An OR clause overrides those in the application's triggers too, so it is given only where it is needed.
     let or_abort = if table.has(Trait::ResolvesConflicts) { " OR ABORT" } else { "" };
@@ -96,7 +116,7 @@ fn statement(write: &Write<'_>) -> String {
             let columns = || write.key.iter().chain(write.columns).copied();
             let (names, marks) =
                 (column_list(Dialect::Sqlite, table, columns(), ""), columns().map(|_| "?").join(", "));
-            format!("INSERT{or_abort} INTO {name} ({names}) VALUES ({marks})")
+            format!("INSERT{or_abort} INTO {name} ({names}) VALUES {}", vec![format!("({marks})"); rows].join(", "))
         }
         Verb::Update => {
             let numbered = write.columns.iter().zip(write.key.len() + 1..);

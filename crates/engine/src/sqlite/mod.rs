@@ -67,7 +67,10 @@ impl Sqlite {
         let connection = connection.classify()?;
         connection.busy_timeout(BUSY_TIMEOUT).classify()?;
         connection.set_prepared_statement_cache_capacity(64);
-        connection.execute_batch("PRAGMA foreign_keys = OFF; PRAGMA cache_size = -16000").classify()?;
+        // A savepoint's journal would otherwise go to a temporary file.
+        connection
+            .execute_batch("PRAGMA foreign_keys = OFF; PRAGMA cache_size = -12000; PRAGMA temp_store = MEMORY")
+            .classify()?;
         let applying = apply::Applying::register(&connection)?;
         Ok(Self { connection, path: file.map(Path::to_owned), run_lock: None, applying })
     }

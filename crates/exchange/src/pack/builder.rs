@@ -10,6 +10,7 @@ use hubcap_session::codec::Hash;
 use hubcap_session::*;
 
 use crate::Tally;
+use crate::job::Job;
 use crate::node::{Head, Heads, Node, SQL};
 use crate::shelf::Shelf;
 
@@ -17,6 +18,8 @@ pub struct SessionBuilder {
     header: Header,
     changes: Vec<Change>,
     bytes: usize,
+    /// The last blob, which is encoded while the next is read. It has no parts yet.
+    encoding: Option<(BlobEntry, Job<Result<Vec<u8>>>)>,
 }
 
 impl SessionBuilder {
@@ -35,7 +38,7 @@ impl SessionBuilder {
             notes: 0..0,
             parts: Vec::new(),
         };
-        Self { header, changes: Vec::new(), bytes: 0 }
+        Self { header, changes: Vec::new(), bytes: 0, encoding: None }
     }
 
     pub fn open_table(&mut self, table: &Replicated, definition: Option<Definition>) {
@@ -47,7 +50,7 @@ impl SessionBuilder {
         self.header.highest_stamp = self.header.highest_stamp.max(change.latest_time());
         self.bytes += change.size();
         self.changes.push(change);
-        let marks = self.changes.len() * self.header.tables.last().map_or(0, |table| table.layout.fields.len());
+        let marks = self.changes.len() * self.open().layout.fields.len();
         if self.changes.len() == blob::MAX_ROWS || self.bytes + marks >= blob::TARGET_BYTES {
             self.close_blob(db)?;
         }
@@ -56,18 +59,32 @@ impl SessionBuilder {
 
     pub fn close_table(&mut self, db: &mut dyn Database) -> Result<()> {
         self.close_blob(db)?;
+        self.store_encoded(db)?;
         self.header.tables.pop_if(|table| table.blobs.is_empty() && table.definition.is_none());
         Ok(())
     }
 
     fn close_blob(&mut self, db: &mut dyn Database) -> Result<()> {
         let (Some(first), Some(last)) = (self.changes.first(), self.changes.last()) else { return Ok(()) };
-        let (first, last, table) = (first.key.clone(), last.key.clone(), self.header.tables.len() - 1);
-        let parts = self.store(db, &blob::encode(&self.header.tables[table].layout, &self.changes)?)?;
-        let rekeys = self.changes.iter().filter(|change| change.old_key.is_some()).count();
-        self.header.tables[table].blobs.push(BlobEntry { rows: self.changes.len(), rekeys, first, last, parts });
-        self.changes.clear();
-        self.bytes = 0;
+        let (rows, rekeys) =
+            (self.changes.len(), self.changes.iter().filter(|change| change.old_key.is_some()).count());
+        let entry = BlobEntry { rows, rekeys, first: first.key.clone(), last: last.key.clone(), parts: 0..0 };
+        let (changes, layout) = (std::mem::take(&mut self.changes), self.open().layout.clone());
+        let job = Job::start(rows, move || blob::encode(&layout, &changes));
+        self.store_encoded(db)?;
+        (self.encoding, self.bytes) = (Some((entry, job)), 0);
+        Ok(())
+    }
+
+    fn open(&mut self) -> &mut TableChanges {
+        self.header.tables.last_mut().expect("a table is open")
+    }
+
+    fn store_encoded(&mut self, db: &mut dyn Database) -> Result<()> {
+        if let Some((entry, job)) = self.encoding.take() {
+            let parts = self.store(db, &job.finish()?)?;
+            self.open().blobs.push(BlobEntry { parts, ..entry });
+        }
         Ok(())
     }
 

@@ -10,7 +10,7 @@ use crate::{Cell, Change, Layout, Op, codec};
 use column::{ColumnReader, ColumnWriter};
 use varint::{Deltas, Reader};
 
-pub const MAX_ROWS: usize = 16_384;
+pub const MAX_ROWS: usize = 8192;
 
 /// A blob is closed once its values reach this size.
 pub const TARGET_BYTES: usize = 2 << 20;
