@@ -15,6 +15,7 @@ def ports() -> list[str]:
 
 class MariadbDatabase(Database):
     scheme = "mysql://root"
+    past_errors = "--force"
     schema = schema(timestamp="datetime")
 
     def client(self, database: str | None) -> list[str]:

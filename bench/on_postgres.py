@@ -16,6 +16,7 @@ def ports() -> list[str]:
 class PostgresDatabase(Database):
     scheme = "postgres://postgres"
     schema = schema()
+    past_errors = "-vON_ERROR_STOP=0"
     without_fsync = "SET synchronous_commit = off;"
 
     def client(self, database: str | None) -> list[str]:

@@ -14,6 +14,7 @@ import hubcap
 from on_mariadb import Mariadb
 from on_postgres import Postgres
 from on_sqlite import Sqlite
+from servers import Server
 from workload import PHASES, Contender, Workload
 
 
@@ -83,6 +84,9 @@ def measure(engine: Engine, workload: Workload, repeats: int, alone: bool) -> No
     print(f"a sync with nothing to do: {statistics.median(idle) * 1000:.0f} ms")
     if slowdowns:
         print(f"the application's small transactions take {statistics.median(slowdowns):.2f}x as long")
+    if isinstance(engine, Server):
+        with scratch() as folder:
+            print(f"contention: {engine.contend(folder)}")
 
 
 def main() -> None:

@@ -1,9 +1,11 @@
 """What PostgreSQL and MariaDB share here: databases on the servers that bench/run starts, through their own clients."""
 
+import random
 import subprocess
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 
 from hubcap import Hubcap
@@ -16,6 +18,7 @@ class Database:
     scheme = ""
     schema = ""
     without_fsync = ""
+    past_errors = ""
 
     def __init__(self, port: str, with_table: bool = True, name: str | None = None) -> None:
         self.port, self.name = port, name or f"bench_{uuid.uuid4().hex[:8]}"
@@ -26,6 +29,10 @@ class Database:
 
     def client(self, database: str | None) -> list[str]:
         raise NotImplementedError
+
+    def persistent_client(self) -> list[str]:
+        """A client that goes on after an error."""
+        return [*self.client(self.name), self.past_errors]
 
     def admin(self, sql: str) -> str:
         return execute(self.client(self.name), sql)
@@ -85,3 +92,30 @@ class Server:
         seconds = time.perf_counter() - start
         source.drop()
         return seconds
+
+    def contend(self, folder: Path) -> str:
+        """One application on each node updates 100 shared rows, five to a transaction, while both keep syncing."""
+        rng, count = random.Random(2), 20_000
+        with closing(self.hubcap(Workload(100), folder)) as pair:
+            pair.write("insert")
+            pair.catch_up("insert")
+            writers = []
+            for port, node in zip(self.ports, (pair.source, pair.target), strict=False):
+                update = "UPDATE sales SET qty = qty + 1 WHERE id = {};"
+                rows = (rng.sample(range(1, 101), 5) for _ in range(count))
+                (folder / port).write_text(
+                    "".join(f"BEGIN; {''.join(map(update.format, keys))} COMMIT;\n" for keys in rows)
+                )
+                client = self.database(port, name=node.address.rsplit("/", 1)[1]).persistent_client()
+                with (folder / port).open() as script, (folder / "errors").open("a") as errors:
+                    writers.append(subprocess.Popen(client, stdin=script, stdout=errors, stderr=errors))
+            syncs = 0
+            while any(writer.poll() is None for writer in writers):
+                pair.catch_up("insert")
+                syncs += 2
+            for _ in range(3):
+                pair.catch_up("insert")
+            if not pair.is_equal():
+                raise SystemExit("the nodes differ after contention")
+        deadlocks = (folder / "errors").read_text().lower().count("deadlock")
+        return f"{deadlocks} deadlocks in {2 * count:,} transactions, beside {syncs:,} syncs"

@@ -1,5 +1,5 @@
 -- name: rpl_blob
--- Sessions, part by part. `holder` is the uploader on a hub, and 0 for what a node retains, so one database can be both.
+-- Sessions, part by part. `holder` is the origin on a hub, and 0 for what a node retains, so one database can be both.
 -- Under -1 are the tails of very large held rows and conflicts.
 CREATE TABLE rpl_blob (
   holder BIGINT NOT NULL,

@@ -17,7 +17,7 @@ DELETE FROM rpl_hub_nodes WHERE origin = ? AND last_contact IS NULL AND last_ses
 INSERT INTO rpl_hub_nodes (origin, name, slot, counters_climb, lane) VALUES (?, ?, ?, ?, ?);
 
 -- name: advance
-UPDATE rpl_hub_nodes SET last_session = ?, last_hash = ? WHERE origin = ?;
+UPDATE rpl_hub_nodes SET last_session = ?, last_hash = ? WHERE origin = ? AND last_session < ?;
 
 -- name: heartbeat
 UPDATE rpl_hub_nodes SET last_contact = {now}, held = ?, conflicts = ?, seen = ? WHERE origin = ?;

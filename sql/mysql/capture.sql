@@ -27,9 +27,11 @@ END IF;
 
 -- name: cascade
 -- A cascade fires no triggers, so the table where it starts logs the rows that it is about to reach.
-CREATE TRIGGER {name} BEFORE {event} ON {ancestor} FOR EACH ROW IF @rpl_applying IS NULL AND @@foreign_key_checks THEN
+-- A table on the way that has been dropped (1146) must not fail the application's statement.
+CREATE TRIGGER {name} BEFORE {event} ON {ancestor} FOR EACH ROW IF @rpl_applying IS NULL AND @@foreign_key_checks THEN BEGIN
+  DECLARE CONTINUE HANDLER FOR 1146 BEGIN END;
   {statements};
-END IF;
+END; END IF;
 
 -- name: reached
 IF {condition} THEN

@@ -1,7 +1,7 @@
 -- name: settings
 -- Whatever the server's sql_mode, nothing is cut or rounded, an id of 0 stays 0, and zero dates can be carried.
 SET NAMES utf8mb4, time_zone = '+00:00', autocommit = 1, foreign_key_checks = 1, unique_checks = 1, sql_safe_updates = 0,
-  sql_select_limit = DEFAULT, sql_auto_is_null = 0, auto_increment_increment = 1, lock_wait_timeout = 10, innodb_lock_wait_timeout = 10,
+  sql_select_limit = DEFAULT, sql_auto_is_null = 0, auto_increment_increment = 1, lock_wait_timeout = 2, innodb_lock_wait_timeout = 10,
   sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES,NO_ENGINE_SUBSTITUTION';
 SELECT VERSION(), @@max_allowed_packet;
 
@@ -53,7 +53,7 @@ UPDATE {table} SET {id} = {last} WHERE {id} = @rpl_id LIMIT 1;
 SET lock_wait_timeout = 1; ALTER TABLE {table} AUTO_INCREMENT = {next};
 
 -- name: end_raise
-ROLLBACK; SET @rpl_applying = NULL, @rpl_undo = NULL, foreign_key_checks = 1, innodb_lock_wait_timeout = 10, lock_wait_timeout = 10;
+ROLLBACK; SET @rpl_applying = NULL, @rpl_undo = NULL, foreign_key_checks = 1, innodb_lock_wait_timeout = 10, lock_wait_timeout = 2;
 
 -- name: stride
 SELECT @@global.auto_increment_increment, @@global.auto_increment_offset;

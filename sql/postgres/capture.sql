@@ -65,6 +65,6 @@ BEGIN
 END;
 
 -- name: guard_trigger
--- Triggers fire in the order of their names, which is why these start with ! and ~.
+-- Triggers fire in the order of their names, which is why these start with ! and with a prefix that ends in ~.
 CREATE OR REPLACE TRIGGER {name} BEFORE INSERT OR UPDATE OR DELETE ON {table} FOR EACH ROW
 WHEN (current_setting('hubcap.applying', true) = 'on') EXECUTE FUNCTION {function}('{place}');

@@ -14,7 +14,7 @@ SELECT c.oid::bigint, n.nspname, c.relname, c.relkind::text,
 FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid IN ({relations}) ORDER BY 2, 3;
 
 -- name: columns
--- A domain is followed down to its base type.
+-- A domain is followed down to its base type. A column's sequence comes as its highest value, a space, and its name.
 WITH RECURSIVE typed (attrelid, attnum, type, modifier, is_domain) AS (
   SELECT attrelid, attnum, atttypid, atttypmod, false FROM pg_attribute
   WHERE attnum > 0 AND NOT attisdropped AND attrelid IN ({relations})
@@ -23,7 +23,7 @@ WITH RECURSIVE typed (attrelid, attnum, type, modifier, is_domain) AS (
 )
 SELECT a.attrelid::bigint, a.attname, t.typname, modifier, format_type(type, modifier), format_type(type, -1),
   a.attnotnull, a.attgenerated <> '',
-  (SELECT min(s.oid::regclass::text) FROM pg_class s WHERE s.relkind = 'S' AND s.oid IN (
+  (SELECT min(format('%s %s', CASE WHEN seqincrement > 0 THEN seqmax ELSE 0 END, seqrelid::regclass)) FROM pg_sequence WHERE seqrelid IN (
     SELECT objid FROM pg_depend WHERE a.attidentity <> '' AND refclassid = 'pg_class'::regclass AND refobjid = a.attrelid AND refobjsubid = a.attnum
     UNION ALL SELECT refobjid FROM pg_depend WHERE classid = 'pg_attrdef'::regclass AND objid = d.oid)),
   pg_get_expr(d.adbin, d.adrelid), is_domain,

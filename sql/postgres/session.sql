@@ -3,7 +3,7 @@
 -- With row_security off, a policy that would hide rows is an error and not a silent loss.
 SET DateStyle = 'ISO, YMD'; SET IntervalStyle = 'postgres'; SET TimeZone = 'UTC'; SET extra_float_digits = 3;
 SET bytea_output = 'hex'; SET lc_monetary = 'C'; SET standard_conforming_strings = on; SET xmloption = 'content';
-SET row_security = off; SET lock_timeout = '10s'; SET jit = off; SET client_min_messages = 'error';
+SET row_security = off; SET lock_timeout = '2s'; SET jit = off; SET client_min_messages = 'error';
 
 -- name: lock
 SELECT pg_try_advisory_lock(1752523363, hashtext(current_schema()));
@@ -21,7 +21,7 @@ SELECT DISTINCT format('%s.%I', connamespace::regnamespace, conname) FROM pg_con
 WHERE condeferred AND contype <> 't' AND has_schema_privilege(connamespace, 'USAGE');
 
 -- name: end_apply
-SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL hubcap.applying = 'off'; SET LOCAL lock_timeout = '10s';
+SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL hubcap.applying = 'off'; SET LOCAL lock_timeout = '2s';
 
 -- name: missing_rights
 SELECT format('GRANT CREATE ON SCHEMA %I TO %I', coalesce(current_schema(), 'public'), current_user)

@@ -35,4 +35,4 @@ END;
 
 -- name: probe
 INSERT INTO {log} (op, logged_at, {key_columns})
-  SELECT 4, {now}, {key} FROM {table} WHERE {clash}{besides};
+  SELECT 4, {now}, {key} FROM {table} WHERE {clash};

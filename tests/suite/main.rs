@@ -12,6 +12,10 @@ use harness::{Engine, Net};
 use hubcap_model::Dialect;
 use libtest_mimic::{Arguments, Trial};
 
+/// The simulations run the library in this process.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 pub type Case = (&'static str, fn(&mut Net));
 
 /// Lists functions as cases.

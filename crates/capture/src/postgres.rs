@@ -78,13 +78,27 @@ pub fn triggers(replicated: &Replicated, log: &Log, all: &[Table]) -> Vec<Routin
     let truncatable = std::iter::once(table).chain(&table.partitions);
     routines.extend(truncatable.map(|on| trigger(&format!("rpl_{id}_truncate"), "truncate", on, &capture, "")));
     if all.iter().any(|table| !table.triggers.is_empty()) {
-        let guard = function("guard", "guard_function", &guard_body(replicated, all));
-        let places = [('!', "first"), ('~', "last")];
+        // The prefix is in the function too, so that a new one replaces the function and with it the triggers.
+        let last = after_all_names(table);
+        let guard =
+            function("guard", "guard_function", &format!("-- {}\n{}", hex::encode(&last), guard_body(replicated, all)));
+        let places = [("!".to_owned(), "first"), (last, "last")];
         let triggers = places
             .map(|(sign, place)| trigger(&format!("{sign}rpl_{id}_{place}"), "guard_trigger", table, &guard, place));
         routines.extend([guard].into_iter().chain(triggers));
     }
     routines
+}
+
+/// A prefix that sorts after the name of each of the table's triggers. Letters beyond ASCII sort after `~`.
+fn after_all_names(table: &Table) -> String {
+    const ROOM: usize = 36;
+    let last = table.triggers.iter().map(|trigger| trigger.name.as_str()).max().unwrap_or_default();
+    let beyond = last.split(|letter| letter < '~').next().unwrap_or_default();
+    match beyond.chars().next().filter(|_| beyond.len() > ROOM) {
+        Some(first) => format!("{}~", (first..=char::MAX).nth(1).unwrap_or(first)),
+        None => format!("{beyond}~"),
+    }
 }
 
 fn guard_body(replicated: &Replicated, all: &[Table]) -> String {

@@ -15,7 +15,7 @@ pub struct Routine {
 const HASH_DIGITS: usize = 6;
 
 impl Routine {
-    /// `sql` gives the statement for a name. `stem` is `rpl_N_…`, perhaps after a sign that orders it among others.
+    /// `sql` gives the statement for a name. `stem` is `rpl_N_…`, perhaps after a prefix that orders it among others and ends in `!` or `~`.
     pub fn new(stem: &str, table: Option<&str>, is_vital: bool, sql: impl Fn(&str) -> String) -> Self {
         let name = format!("{stem}_{}", &codec::short_id(&sql(stem))[..HASH_DIGITS]);
         Self { sql: sql(&name), name, table: table.map(str::to_owned), is_vital }
@@ -24,7 +24,7 @@ impl Routine {
     /// The name without its hash, if it is one of ours.
     pub fn stem(name: &str) -> Option<&str> {
         let (stem, hash) = name.rsplit_once('_')?;
-        let (id, _) = stem.trim_start_matches(['!', '~']).strip_prefix("rpl_")?.split_once('_')?;
+        let (id, _) = stem.rsplit(['!', '~']).next()?.strip_prefix("rpl_")?.split_once('_')?;
         (id.parse::<u32>().is_ok() && hash.len() == HASH_DIGITS && hex::decode(hash).is_ok()).then_some(stem)
     }
 }

@@ -1,6 +1,6 @@
 //! SQLite's triggers. They are plain SQL that any program's SQLite runs; `sql/sqlite/capture.sql` has the templates.
 
-use hubcap_model::{Affinity, Column, Dialect, Index, Table};
+use hubcap_model::{Affinity, Column, ColumnDefault, Dialect, Index, Table, Trait};
 use itertools::Itertools;
 
 use crate::log::Log;
@@ -51,7 +51,6 @@ pub fn triggers(replicated: &Replicated, log: &Log) -> Vec<Routine> {
     let unique = || table.indexes.iter().filter(|index| index.unique);
     let indexed = unique().flat_map(Index::columns).chain(rowid_alias(table)).unique().collect_vec();
     let is_computed = unique().any(|index| index.computed) || indexed.iter().any(|at| table.columns[*at].generated);
-    let is_same_row = key_columns().map(|column| format!("{0} IS OLD.{0}", quote(&column.name))).join(" AND ");
 
     let common = [
         ("table", quote(&table.name)),
@@ -64,13 +63,10 @@ pub fn triggers(replicated: &Replicated, log: &Log) -> Vec<Routine> {
         let common = common.iter().map(|(name, value)| (*name, value.as_str()));
         SQL.fill(template, &common.chain(more.iter().copied()).collect_vec())
     };
-    let probes = |besides: &str| {
-        let rowid = rowid_alias(table).map(|at| format!("{0} = NEW.{0}", quote(&table.columns[at].name)));
-        let clashes = rowid.into_iter().chain(unique().map(|index| clash(table, index)));
-        clashes.map(|clash| fill("probe", &[("clash", &clash), ("besides", besides)])).join(";\n  ")
-    };
+    let probes =
+        |is_update| clashes(replicated, is_update).iter().map(|clash| fill("probe", &[("clash", clash)])).join(";\n  ");
     let trigger = |template: &str, more: &[(&str, &str)]| {
-        let sql = |name: &str| fill(template, &[more, &[("name", name)]].concat());
+        let sql = |name: &str| format!("{}{}", newer_than(table), fill(template, &[more, &[("name", name)]].concat()));
         Routine::new(&format!("rpl_{}_{template}", replicated.id), Some(&quote(&table.name)), true, sql)
     };
     let has_local_columns = replicated.local_columns().next().is_some();
@@ -89,12 +85,12 @@ pub fn triggers(replicated: &Replicated, log: &Log) -> Vec<Routine> {
                 ("edit_values", &log.edit_values(|field| changed(replicated.field(field)), sides)),
             ],
         ),
-        trigger("insert_replaces", &[("probes", &probes(""))]),
+        trigger("insert_replaces", &[("probes", &probes(false))]),
         trigger(
             "update_replaces",
             &[
                 ("of", &if is_computed { String::new() } else { update_of(table, indexed.iter().copied()) }),
-                ("probes", &probes(&format!(" AND NOT ({is_same_row})"))),
+                ("probes", &probes(true)),
             ],
         ),
     ]
@@ -102,8 +98,29 @@ pub fn triggers(replicated: &Replicated, log: &Log) -> Vec<Routine> {
 
 /// `UPDATE OF` goes by the name in the statement, and a rowid has three more.
 fn update_of(table: &Table, columns: impl Iterator<Item = usize>) -> String {
-    let aliases = if rowid_alias(table).is_some() { ", rowid, oid, _rowid_" } else { "" };
+    let aliases = if table.has(Trait::WithoutRowid) { "" } else { ", rowid, oid, _rowid_" };
     format!(" OF {}{aliases}", sql::column_list(Dialect::Sqlite, table, columns, ""))
+}
+
+/// The newest trigger fires first, and its `RAISE(IGNORE)` skips the older ones. This comment changes with the
+/// application's triggers, and so has ours made anew.
+fn newer_than(table: &Table) -> String {
+    let theirs = table.triggers.iter().map(|trigger| &trigger.body).collect_vec();
+    if theirs.is_empty() { String::new() } else { format!("/* {} */ ", hubcap_session::codec::short_id(&theirs)) }
+}
+
+/// For each thing that is unique in the table, the condition under which another row stands in `NEW`'s way.
+pub fn clashes(replicated: &Replicated, is_update: bool) -> Vec<String> {
+    let table = &replicated.table;
+    let hidden = ["rowid", "oid", "_rowid_"]
+        .into_iter()
+        .find(|name| table.column_named(name).is_none() && !table.has(Trait::WithoutRowid));
+    let rowid = rowid_alias(table).map(|at| quote(&table.columns[at].name)).or(hidden.map(str::to_owned));
+    let indexes = table.indexes.iter().filter(|index| index.unique).map(|index| clash(table, index));
+    let is_same_row =
+        replicated.key.iter().map(|at| format!("{0} IS OLD.{0}", quote(&table.columns[*at].name))).join(" AND ");
+    let besides = if is_update { format!(" AND NOT ({is_same_row})") } else { String::new() };
+    rowid.map(|name| format!("{name} = NEW.{name}")).into_iter().chain(indexes).map(|clash| clash + &besides).collect()
 }
 
 /// The condition under which a stored row stands in `NEW`'s way in a unique index.
@@ -111,7 +128,13 @@ fn clash(table: &Table, index: &Index) -> String {
     let parts = index.parts.iter().map(|part| {
         let collate = part.collation.iter().map(|name| format!(" COLLATE {}", quote(name))).join("");
         match (part.column, &part.expression) {
-            (Some(at), _) => format!("{0} = NEW.{0}{collate}", quote(&table.columns[at].name)),
+            (Some(at), _) => match (&table.columns[at], quote(&table.columns[at].name)) {
+                // REPLACE puts the default in place of a NULL only after the trigger has run.
+                (Column { nullable: false, default: Some(ColumnDefault::Literal(default)), .. }, name) => {
+                    format!("{name} = coalesce(NEW.{name}, {}){collate}", sql::literal(Dialect::Sqlite, default))
+                }
+                (_, name) => format!("{name} = NEW.{name}{collate}"),
+            },
             (None, expression) => {
                 let expression = expression.as_deref().unwrap_or("NULL");
                 let lower = expression.to_lowercase();

@@ -39,6 +39,11 @@ impl Address {
         let Some((scheme, rest)) =
             text.trim().split_once("://").or(text.split_once(':').filter(|(scheme, _)| *scheme == "dbf"))
         else {
+            // As a path it would be shown, password and all.
+            let is_mistyped = ["postgres", "postgresql", "mysql", "mariadb"]
+                .iter()
+                .any(|scheme| text.trim().to_lowercase().starts_with(&format!("{scheme}:")));
+            ensure!(!is_mistyped, "the address lacks its //; {KINDS}");
             return Ok(Self::Sqlite(std::path::absolute(text)?));
         };
         let dialect = match scheme.to_lowercase().as_str() {

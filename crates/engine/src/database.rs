@@ -27,6 +27,8 @@ pub struct Capabilities {
     pub truncates_unlogged: bool,
     /// A new id is above every id in its table, wherever the counter was put.
     pub counters_climb: bool,
+    /// Our own tables can hold every character, whatever the application's can.
+    pub stores_any_text: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

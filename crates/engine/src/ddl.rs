@@ -1,7 +1,8 @@
 //! The parts of creating a table from its definition that are alike in every dialect.
 
+use chrono::Datelike;
 use hubcap_capture::sql::{column_list, quote, quote_table};
-use hubcap_model::{Column, ColumnDefault, Dialect, ForeignKey, Index, Referential, Table, find_table};
+use hubcap_model::{Column, ColumnDefault, Dialect, ForeignKey, Index, Kind, Referential, Table, Value, find_table};
 use hubcap_session::Definition;
 use itertools::Itertools;
 
@@ -50,6 +51,11 @@ impl Creation {
             translate(&mut table, definition.dialect, &mut lacks)?;
             for column in &mut table.columns {
                 let default = match column.default.take() {
+                    Some(ColumnDefault::Literal(value))
+                        if definition.dialect != dialect && !is_portable(&value, column, dialect) =>
+                    {
+                        None
+                    }
                     Some(ColumnDefault::Literal(value)) => {
                         column.fit(&value).ok().map(|fitted| ColumnDefault::Literal(fitted.unwrap_or(value)))
                     }
@@ -134,6 +140,20 @@ impl Creation {
         }
         let stem: String = table.bare_name().chars().take(12).collect();
         format!("{stem}_{}", &hubcap_session::codec::short_id(&(&table.name, &index.name))[..8])
+    }
+}
+
+/// Whether a default from another engine is one that `dialect` has too, unlike a zero date or an infinity.
+fn is_portable(value: &Value, column: &Column, dialect: Dialect) -> bool {
+    let text = value.as_str().unwrap_or_default();
+    let date = text.get(..10).and_then(|date| date.parse::<chrono::NaiveDate>().ok()).filter(|_| !text.ends_with("BC"));
+    match column.kind {
+        _ if dialect == Dialect::Sqlite => true,
+        Kind::Instant(_) if dialect == Dialect::Mysql => date.is_some_and(|date| (1971..2038).contains(&date.year())),
+        Kind::Date | Kind::Timestamp(_) | Kind::Instant(_) => date.is_some_and(|date| date.year() > 0),
+        Kind::Time(_) => text.parse::<chrono::NaiveTime>().is_ok(),
+        Kind::Float { .. } | Kind::Decimal(_) => value.to_decimal().is_some(),
+        _ => true,
     }
 }
 

@@ -182,5 +182,9 @@ impl Hub {
 
 /// Announces that the hub has `session` and all before it.
 pub fn advance(hub: &mut dyn Database, session: SessionId, hash: Hash) -> Result<()> {
-    hub.query(SQL.get("advance"), &[session.number.into(), hash.to_string().into(), session.origin.into()]).map(|_| ())
+    hub.query(
+        SQL.get("advance"),
+        &[session.number.into(), hash.to_string().into(), session.origin.into(), session.number.into()],
+    )
+    .map(|_| ())
 }

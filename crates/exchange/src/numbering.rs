@@ -16,6 +16,7 @@ use itertools::Itertools;
 use crate::hub::Roster;
 use crate::node::{Identity, Node, SQL};
 use crate::rows;
+use crate::schema::Schema;
 
 const RANGE: i64 = 1 << 23;
 const RANGES: i64 = 32;
@@ -67,9 +68,8 @@ fn counters<'a>(db: &dyn Database, tables: &'a [Replicated]) -> (Vec<Counter<'a>
             definition.columns[*at].auto_numbered && definition.foreign_keys.iter().all(|key| !key.columns.contains(at))
         };
         for column in replicated.columns().filter(is_numbered) {
-            let Some(range) = definition.columns[column].kind.int_range() else { continue };
+            let Some(ours) = definition.columns[column].highest_id() else { continue };
             let network = replicated.plan.highest_id.filter(|_| column == replicated.key[0]);
-            let ours = i64::try_from(*range.end()).unwrap_or(i64::MAX);
             let most = network.filter(|_| !replicated.plan.has_wide_ids).map_or(ours, |network| network.min(ours));
             let counter =
                 Counter { table, definition, column, is_narrow: network.unwrap_or(ours) <= u32::MAX.into(), most };
@@ -89,8 +89,12 @@ fn counters<'a>(db: &dyn Database, tables: &'a [Replicated]) -> (Vec<Counter<'a>
 }
 
 /// The lane that a new node should take, if it has use for one and its server can give it.
-pub fn choose_lane(db: &mut dyn Database, tables: &[Replicated], roster: Option<&Roster>) -> Result<Option<u32>> {
-    if !counters(db, tables).0.iter().any(|counter| counter.is_narrow) {
+pub fn choose_lane(db: &mut dyn Database, schema: &Schema, roster: Option<&Roster>) -> Result<Option<u32>> {
+    // A stride applies to every table, and would use up a tiny key in a few inserts.
+    let mut numbered =
+        schema.catalogue.tables.iter().flat_map(|table| &table.columns).filter(|column| column.auto_numbered);
+    let has_tiny_key = numbered.any(|column| column.highest_id().is_some_and(|most| most < i32::MAX.into()));
+    if has_tiny_key || !counters(db, &schema.tables).0.iter().any(|counter| counter.is_narrow) {
         return Ok(None);
     }
     let is_free =
@@ -158,7 +162,15 @@ impl Node {
             notes.push(db.set_stride(lane)?);
         }
         let columns = counters.iter().map(|counter| (counter.definition, counter.column)).collect_vec();
-        notes.extend(db.make_counters(&columns)?);
+        // A counter at the end of its range would stop the application, where a plain SQLite key goes on.
+        let (roomy, full): (Vec<_>, Vec<_>) =
+            counters.iter().zip(db.next_ids(&columns)?).partition(|(counter, next)| *next <= counter.last_leap());
+        notes.extend(full.iter().map(|(counter, _)| {
+            format!("{} has ids near the end of its range, so its numbering is left as it is", counter.name())
+        }));
+        notes.extend(
+            db.make_counters(&roomy.iter().map(|(counter, _)| (counter.definition, counter.column)).collect_vec())?,
+        );
         let mut foreign = vec![0; schema.tables.len()];
         for changes in incoming.iter().flat_map(|session| &session.tables) {
             if let (Some(table), Some(blob)) = (schema.table_named(&changes.layout.table), changes.blobs.last()) {
@@ -166,7 +178,7 @@ impl Node {
             }
         }
         let mut moved = Vec::new();
-        for (counter, next) in counters.iter().zip(db.next_ids(&columns)?) {
+        for (counter, next) in roomy {
             let wanted = if db.capabilities().counters_climb {
                 let from = next.max(foreign[counter.table].saturating_add(1));
                 match identity.lane.filter(|_| counter.is_narrow && !identity.keeps_to_blocks && !is_first_time) {

@@ -21,6 +21,15 @@ pub fn insert_rows(
 ) -> Result<()> {
     for rows in &rows.into_iter().chunks(1000) {
         let whole = rows.map(|(id, mut row, data)| {
+            // These columns are only for people, and must not refuse the very character that a row is held for.
+            for value in row.iter_mut().skip(2).filter(|_| !db.capabilities().stores_any_text) {
+                let escape = |letter: char| {
+                    if letter.is_ascii() { letter.to_string() } else { letter.escape_unicode().to_string() }
+                };
+                *value = value
+                    .as_str()
+                    .map_or_else(|| value.clone(), |text| text.chars().map(escape).collect::<String>().into());
+            }
             row.push(split(db, &id, data)?.into());
             Ok(row)
         });

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 use hubcap_capture::sql::SqlFile;
 use hubcap_capture::sql_file;
-use hubcap_engine::{Database, Row, Transaction};
+use hubcap_engine::{Database, DbError, ErrorKind, Row, Transaction};
 use hubcap_model::{Origin, Seen, SessionId, Value};
 use hubcap_session::codec::Hash;
 use hubcap_session::{HEADER_PART, Header, PART_BYTES};
@@ -173,8 +173,8 @@ struct Lacking<'a> {
 }
 
 impl Transfer<'_> {
-    /// Copies what `until` includes and `after` does not. `name_of` names an origin in messages.
-    pub fn run(&mut self, after: &Seen, until: &Seen, name_of: &dyn Fn(Origin) -> String) -> Result<Tally> {
+    /// Copies what `until` includes and `after` does not, and moves `after` on. `name_of` names an origin in messages.
+    pub fn run(&mut self, after: &mut Seen, until: &Seen, name_of: &dyn Fn(Origin) -> String) -> Result<Tally> {
         let (mut tally, mut done, mut stopped) = (Tally::default(), after.clone(), HashSet::new());
         loop {
             let page = |last: SessionId| SessionId {
@@ -219,6 +219,7 @@ impl Transfer<'_> {
                 ));
             }
             round.iter().for_each(|last| done.advance(last));
+            round.iter().filter(|last| !stopped.contains(&last.origin)).for_each(|last| after.advance(last));
         }
     }
 
@@ -252,7 +253,7 @@ impl Transfer<'_> {
             });
             let batch = rest.split_off(..fitting.count().max(1)).unwrap_or_default();
             let mut read = self.from.1.read(self.from.0, &spans_of(batch))?;
-            let (mut parts, mut completed) = (Vec::new(), None);
+            let (mut parts, mut completed) = (Vec::new(), BTreeMap::new());
             for &Lacking { header, part, bytes } in batch {
                 if damaged.iter().any(|(id, _)| id.origin == header.id.origin && id.number <= header.id.number) {
                     continue;
@@ -260,7 +261,7 @@ impl Transfer<'_> {
                 let source = if part == HEADER_PART { &mut *encoded } else { &mut read };
                 let data = source.remove(&(header.id, part)).unwrap_or_default();
                 if part == HEADER_PART {
-                    completed = Some((header.id, Header::hash_of(&data)));
+                    completed.insert(header.id.origin, (header.id, Header::hash_of(&data)));
                     tally.sessions += 1;
                     tally.rows += header.rows();
                 } else if let Err(error) = header.check_part(part, &data) {
@@ -272,8 +273,13 @@ impl Transfer<'_> {
             }
             let (shelf, observer) = (self.to.1, self.observer);
             self.to.0.transact(Transaction::Write, |db| {
-                shelf.write(db, parts)?;
-                if let Some((session, hash)) = completed.filter(|_| is_upload) {
+                shelf.write(db, parts).map_err(|error| match ErrorKind::of(&error) {
+                    ErrorKind::Unique => {
+                        DbError::new(ErrorKind::Busy, "another node is uploading the same session").into()
+                    }
+                    _ => error,
+                })?;
+                for (session, hash) in completed.into_values().filter(|_| is_upload) {
                     crate::hub::advance(db, session, hash)?;
                 }
                 observer.reached(points[0])

@@ -4,7 +4,7 @@ use std::ops::AddAssign;
 
 use anyhow::{Context, Result, ensure};
 use hubcap_engine::{Address, DbError, ErrorKind, Open, Transaction};
-use hubcap_model::{Millis, Seen, SessionId};
+use hubcap_model::{Millis, SessionId};
 use itertools::Itertools;
 
 use crate::apply::Applied;
@@ -88,8 +88,8 @@ impl Node {
         let mut hub = None;
         if !options.offline {
             let exchanged = self.connect_hub(options.hub.as_ref()).and_then(|mut connected| {
-                let on_hub = self.exchange(&mut connected, &mut report).with_context(|| connected.context())?;
-                Ok((connected, on_hub))
+                let roster = self.exchange(&mut connected, &mut report).with_context(|| connected.context())?;
+                Ok((connected, roster))
             });
             hub = exchanged.map_err(|error| report.failure = Some(error)).ok();
             self.catch_up(&mut report)?;
@@ -97,9 +97,9 @@ impl Node {
         report.counts = self.counts()?;
         let archived = archived.and_then(|_| self.archive());
         let mut uploaded = None;
-        if let Some((mut hub, on_hub)) = hub {
-            let finished = self.upload(&mut hub, on_hub, &mut report).and_then(|last| {
-                uploaded = Some(last);
+        if let Some((mut hub, mut roster)) = hub {
+            let finished = self.upload(&mut hub, &mut roster, &mut report).and_then(|()| {
+                uploaded = Some(roster.heads().last_of(self.identity.origin));
                 hub.heartbeat(self.identity.origin, &self.heads.seen(), &report.counts)
             });
             report.failure = finished.with_context(|| hub.context()).err();
@@ -157,15 +157,14 @@ impl Node {
         })
     }
 
-    /// Returns the last of this node's sessions that the hub has.
-    fn exchange(&mut self, hub: &mut Hub, report: &mut SyncReport) -> Result<u32> {
-        let roster = hub.roster(self.identity.origin)?;
-        let on_hub = self.check_standing(&roster)?;
+    fn exchange(&mut self, hub: &mut Hub, report: &mut SyncReport) -> Result<Roster> {
+        let mut roster = hub.roster(self.identity.origin)?;
+        self.check_standing(&roster)?;
         self.note_contact(&roster)?;
         if roster.members.iter().any(|member| member.counters_climb && member.lane.is_none() && !member.departed) {
             self.keep_to_blocks()?;
         }
-        let on_hub = self.upload(hub, on_hub, report)?;
+        self.upload(hub, &mut roster, report)?;
         let mut transfer = Transfer {
             from: (&mut *hub.db, Shelf::Hub),
             to: (&mut *self.db, Shelf::Retained),
@@ -180,12 +179,12 @@ impl Node {
                 .find(|member| member.origin == origin)
                 .map_or(String::new(), |member| member.name.clone())
         };
-        report.downloaded += transfer.run(&self.heads.seen(), &roster.heads(), &name_of)?;
-        Ok(on_hub)
+        report.downloaded += transfer.run(&mut self.heads.seen(), &roster.heads(), &name_of)?;
+        Ok(roster)
     }
 
     /// The same session number with another hash is never taken for a duplicate.
-    pub(crate) fn check_standing(&mut self, roster: &Roster) -> Result<u32> {
+    pub(crate) fn check_standing(&mut self, roster: &Roster) -> Result<()> {
         let member = roster.member(&self.identity)?;
         let last = SessionId { origin: member.origin, number: member.last_session };
         let ours = Shelf::Retained.sealed(&mut *self.db, &[Span::header(last)])?.pop();
@@ -196,7 +195,7 @@ impl Node {
             last.number,
             member.name
         );
-        Ok(last.number)
+        Ok(())
     }
 
     fn note_contact(&mut self, roster: &Roster) -> Result<()> {
@@ -210,10 +209,14 @@ impl Node {
         Ok(())
     }
 
-    /// Uploads this node's sessions after `on_hub`, and returns the last that the hub then has.
-    pub(crate) fn upload(&mut self, hub: &mut Hub, on_hub: u32, report: &mut SyncReport) -> Result<u32> {
-        let origin = self.identity.origin;
-        let through = |number| Seen::from_iter([SessionId { origin, number }]);
+    /// Uploads what the hub lacks of the nodes that it lists. That includes others' sessions that came here as files, since
+    /// ours have seen them and nobody could apply ours without them.
+    pub(crate) fn upload(&mut self, hub: &mut Hub, roster: &mut Roster, report: &mut SyncReport) -> Result<()> {
+        let mut on_hub = roster.heads();
+        let here = roster
+            .members
+            .iter()
+            .map(|member| SessionId { origin: member.origin, number: self.heads.last_of(member.origin) });
         let mut transfer = Transfer {
             from: (&mut *self.db, Shelf::Retained),
             to: (&mut *hub.db, Shelf::Hub),
@@ -221,10 +224,9 @@ impl Node {
             observer: &*self.observer,
             problems: &mut report.problems,
         };
-        let tally =
-            transfer.run(&through(on_hub), &through(self.heads.last_of(origin)), &|_| self.identity.name.clone())?;
-        report.uploaded += tally;
-        Ok(on_hub + u32::try_from(tally.sessions)?)
+        report.uploaded += transfer.run(&mut on_hub, &here.collect(), &|origin| self.heads.name_of(origin))?;
+        roster.members.iter_mut().for_each(|member| member.last_session = on_hub.last_of(member.origin));
+        Ok(())
     }
 
     /// Both marks only spare work: an archive file can be written again, and the hub says for itself what it has.

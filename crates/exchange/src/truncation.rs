@@ -32,33 +32,46 @@ pub enum Occasion {
     Apply,
 }
 
-/// Checks and renews the witnesses of `tables`. Returns a line for each that was truncated.
+/// Checks and renews the witnesses of `tables`. Returns those that were truncated.
 pub fn watch(
     db: &mut dyn Database,
     schema: &Schema,
     tables: impl Iterator<Item = usize>,
     occasion: Occasion,
-) -> Result<Vec<String>> {
+) -> Result<Vec<usize>> {
     if !db.capabilities().truncates_unlogged {
         return Ok(Vec::new());
     }
-    let (stored, mut problems) = (db.query(SQL.get("witnesses"), &[])?, Vec::new());
+    let (stored, mut truncated) = (db.query(SQL.get("witnesses"), &[])?, Vec::new());
     for table in tables {
         let id = Value::from(schema.tables[table].id);
         let stored = stored.iter().find(|row| row[0] == id).map(|row| codec::from_bytes(row.bytes(1)?)).transpose()?;
         let witness = renew(db, schema, table, stored.clone(), occasion)?;
-        if witness == Some(Witness::Truncated) {
-            problems.push(format!(
-                "table {} was truncated, which fires no triggers, so the other nodes still have its old rows; \
-                 delete them there or put them back here, then run `hubcap install` on this node",
-                schema.tables[table].name()
-            ));
-        }
+        truncated.extend((witness == Some(Witness::Truncated)).then_some(table));
         if witness != stored {
             db.query(SQL.get("witness"), &[witness.as_ref().map(codec::to_bytes).into(), id])?;
         }
     }
-    Ok(problems)
+    Ok(truncated)
+}
+
+pub fn describe(schema: &Schema, table: usize) -> String {
+    format!(
+        "table {} was truncated, which fires no triggers, so the other nodes still have its old rows; \
+         delete them there or put them back here, then run `hubcap install` on this node",
+        schema.tables[table].name()
+    )
+}
+
+pub fn is_reported(db: &mut dyn Database) -> Result<bool> {
+    Ok(unanswered(db)?.len() < db.query(SQL.get("witnesses"), &[])?.len())
+}
+
+/// The witnesses, as parameters for putting them back once `install` has rewritten `rpl_captures`. Those that have been
+/// reported are left out, since running `install` is the answer to the report.
+pub fn unanswered(db: &mut dyn Database) -> Result<Vec<[Value; 2]>> {
+    let (stored, truncated) = (db.query(SQL.get("witnesses"), &[])?, Value::from(codec::to_bytes(&Witness::Truncated)));
+    Ok(stored.into_iter().filter(|row| row[1] != truncated).map(|row| [row[1].clone(), row[0].clone()]).collect())
 }
 
 fn renew(

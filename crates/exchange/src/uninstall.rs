@@ -73,11 +73,9 @@ impl Node {
         self.pack(&mut Vec::new())?;
         self.archive()?;
         let mut hub = self.connect_hub(None)?;
-        let on_hub = hub
-            .roster(self.identity.origin)
-            .and_then(|roster| self.check_standing(&roster))
-            .with_context(|| hub.context())?;
-        self.upload(&mut hub, on_hub, &mut SyncReport::default())?;
+        let mut roster = hub.roster(self.identity.origin).with_context(|| hub.context())?;
+        self.check_standing(&roster).with_context(|| hub.context())?;
+        self.upload(&mut hub, &mut roster, &mut SyncReport::default())?;
         hub.depart(self.identity.origin)
     }
 }

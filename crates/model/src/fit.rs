@@ -32,7 +32,9 @@ impl Column {
             (_, Some(affinity)) => by_affinity(value, affinity),
             (_, None) => by_kind(value, &self.kind),
         };
-        fitted.map_err(|why| Misfit(format!("{value} {why} for column {} ({})", self.name, self.native)))
+        fitted.map_err(|why| {
+            Misfit(format!("{value} {why} for column {}", format!("{} {}", self.name, self.native).trim_end()))
+        })
     }
 
     /// Whether writing `value` would leave the column as `current` has it.

@@ -67,9 +67,20 @@ pub struct Column {
     /// The sequence that numbers it, quoted, on engines that have them.
     #[serde(skip)]
     pub counter: Option<String>,
+    /// Where that sequence stops.
+    #[serde(skip)]
+    pub counter_limit: Option<i64>,
     pub generated: bool,
     /// MySQL's `ON UPDATE CURRENT_TIMESTAMP`.
     pub restamped: bool,
+}
+
+impl Column {
+    /// The highest number that an integer column can be given.
+    pub fn highest_id(&self) -> Option<i64> {
+        let most = (*self.kind.int_range()?.end()).try_into().unwrap_or(i64::MAX);
+        Some(self.counter_limit.map_or(most, |limit| limit.min(most)))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

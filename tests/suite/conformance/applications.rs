@@ -9,6 +9,7 @@ crate::cases![
     a_trigger_that_deletes_replicated_rows_takes_effect_once,
     a_row_that_is_deleted_and_inserted_again_fires_those_triggers,
     drafts_stay_local_and_postings_see_whole_documents,
+    a_draft_edit_that_a_posting_overwrites_is_recorded,
     a_document_with_a_held_line_stays_a_draft,
 ];
 
@@ -69,7 +70,7 @@ fn a_trigger_that_stamps_its_own_row_takes_effect_once(net: &mut Net) {
             Dialect::Sqlite => ["INSERT", "UPDATE"].map(|event| format!("CREATE TRIGGER on_{event} AFTER {event} ON note BEGIN UPDATE note SET edited_on = '{name}' WHERE id = NEW.id; END;")).concat(),
             Dialect::Postgres => format!(
                 "CREATE FUNCTION stamp() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN NEW.edited_on = '{name}'; RETURN NEW; END $$;
-                 CREATE TRIGGER stamp BEFORE INSERT OR UPDATE ON note FOR EACH ROW EXECUTE FUNCTION stamp()"
+                 CREATE TRIGGER штамп_строки BEFORE INSERT OR UPDATE ON note FOR EACH ROW EXECUTE FUNCTION stamp()"
             ),
             _ => ["INSERT", "UPDATE"].map(|event| format!("CREATE TRIGGER on_{event} BEFORE {event} ON note FOR EACH ROW SET NEW.edited_on = '{name}';")).concat(),
         });
@@ -137,6 +138,15 @@ fn drafts_stay_local_and_postings_see_whole_documents(net: &mut Net) {
         ));
     }
     converge(&[&a, &b], BOOKS, "111,typing,1");
+}
+
+fn a_draft_edit_that_a_posting_overwrites_is_recorded(net: &mut Net) {
+    let [a, b] = accounting(net);
+    a.sql("INSERT INTO doc VALUES (1, 'new', 0)");
+    settle(&[&a, &b]);
+    a.sql("UPDATE doc SET memo = 'typing'");
+    b.sql("UPDATE doc SET posted = 1");
+    converge(&[&a, &b], "SELECT memo, lost_value FROM doc, rpl_conflicts", "new,'typing'");
 }
 
 fn a_document_with_a_held_line_stays_a_draft(net: &mut Net) {

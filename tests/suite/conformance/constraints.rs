@@ -12,6 +12,7 @@ crate::cases![
     a_cascade_comes_back_with_its_customer,
     a_new_child_follows_a_changed_key,
     lines_never_attach_to_another_row_with_their_key,
+    a_line_never_attaches_to_a_successor_that_is_being_deleted,
     a_row_that_one_node_refuses_is_held_there_alone,
     an_unreplicated_child_cascades_or_holds,
 ];
@@ -134,6 +135,20 @@ fn lines_never_attach_to_another_row_with_their_key(net: &mut Net) {
     assert_eq!((a.rows(BILLS), b.rows(BILLS)), ("1,7,of a; 3,7,of a".into(), "2,7,of b".into()));
     b.sql("UPDATE customer SET id = 8");
     converge(&[&a, &b], BILLS, "1,7,of a; 2,8,of b; 3,7,of a");
+}
+
+fn a_line_never_attaches_to_a_successor_that_is_being_deleted(net: &mut Net) {
+    let [a, b, c] = net.star(&shop(""), "INSERT INTO customer VALUES (7, 'first')", &[]);
+    for sql in ["DELETE FROM customer", "INSERT INTO customer VALUES (7, 'second')"] {
+        a.sql(sql);
+        settle(&[&a, &c]);
+    }
+    a.sql("DELETE FROM customer");
+    a.sync();
+    b.sql("INSERT INTO bill VALUES (1, 7)");
+    b.hubcap("sync", &["--offline"]).expect(0);
+    c.hubcap("replay", &[a.archive().last().unwrap(), &b.archive()[0]]).expect(3);
+    converge(&[&b, &a, &c], BILLS, "1,7,first");
 }
 
 fn a_row_that_one_node_refuses_is_held_there_alone(net: &mut Net) {

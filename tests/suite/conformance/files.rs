@@ -6,6 +6,7 @@ use crate::harness::{Db, Net, Run, command, converge};
 crate::cases![
     files_replay_in_any_order_any_number_of_times,
     a_damaged_cut_or_foreign_file_is_refused_by_name,
+    a_session_that_came_as_a_file_is_passed_on_to_the_hub,
     inspect_shows_header_and_rows,
     a_damaged_blob_on_the_hub_applies_nothing,
 ];
@@ -61,6 +62,14 @@ fn a_damaged_cut_or_foreign_file_is_refused_by_name(net: &mut Net) {
     b.hubcap("replay", &[&stranger.archive()[0]]).expect(1).says(&stranger.archive()[0]).says("another network");
     b.hubcap("replay", &[&net.path("nowhere")]).expect(1).says("no such file or folder");
     assert_eq!(b.rows(ITEMS), "1,tea,3,10; 2,jam,5,20");
+}
+
+fn a_session_that_came_as_a_file_is_passed_on_to_the_hub(net: &mut Net) {
+    let [a, b, c] = net.star(ITEM, TEA, STOCK);
+    b.hubcap("replay", &[&sell_offline(&a)[0]]).expect(0);
+    b.sql("DELETE FROM item WHERE id = 2");
+    converge(&[&b, &c], ITEMS, "1,tea,3,9");
+    converge(&[&a, &b, &c], ITEMS, "1,tea,3,7");
 }
 
 fn inspect_shows_header_and_rows(net: &mut Net) {

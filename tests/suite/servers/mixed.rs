@@ -6,6 +6,7 @@ crate::cases![
     values_keep_their_meaning_between_engines,
     a_value_that_does_not_fit_is_held_with_its_reason,
     a_sqlite_shop_moves_to_a_server_with_one_install,
+    what_another_engine_would_refuse_in_a_definition_is_listed,
     install_says_how_long_narrow_ids_will_last,
 ];
 
@@ -94,4 +95,17 @@ fn install_says_how_long_narrow_ids_will_last(net: &mut Net) {
     sqlite.sql("INSERT INTO sale VALUES (5000000000)");
     converge(&nodes, "SELECT MAX(id) FROM sale", "5000000000");
     sqlite.hubcap("status", &[]).expect(0);
+}
+
+fn what_another_engine_would_refuse_in_a_definition_is_listed(net: &mut Net) {
+    let [postgres, mariadb, _] = one_of_each(net);
+    postgres.sql("CREATE TABLE t (id int PRIMARY KEY, up int NOT NULL REFERENCES t ON DELETE SET NULL, far timestamptz DEFAULT '2099-01-01')");
+    mariadb
+        .sql("CREATE TABLE u (id INT PRIMARY KEY, d DATE NOT NULL DEFAULT '0000-00-00', e DATE DEFAULT '2026-01-31')");
+    net.install(&postgres, &["--all"]).expect(0);
+    net.install(&mariadb, &["--all"]).expect(0).says("t: SET NULL in the foreign key").says("t: the default of far");
+    postgres.sync();
+    postgres.hubcap("install", &["--table", "u"]).expect(0).says("u: the default of d");
+    postgres.sql("INSERT INTO u (id, d) VALUES (1, '2026-01-01')");
+    converge(&[&postgres, &mariadb], "SELECT e FROM u", "2026-01-31");
 }

@@ -6,6 +6,8 @@ use crate::harness::{Net, Run, command, converge, settle};
 crate::cases![
     every_type_arrives_exactly,
     truncate_is_reported_until_someone_answers,
+    bytes_that_are_no_characters_are_held_and_never_garbled,
+    a_dropped_child_does_not_fail_its_parents_deletes,
     myisam_is_refused_with_the_remedy,
     replace_zero_ids_and_automatic_timestamps,
     a_connection_that_sets_its_clock_does_not_move_stamps,
@@ -71,13 +73,15 @@ fn truncate_is_reported_until_someone_answers(net: &mut Net) {
     let [a, b] = net.star(ITEM, TEA, &[]);
     b.sql("UPDATE item SET id = 5 WHERE id = 1");
     converge(&[&b, &a], ITEMS, "2,jam,5,20; 5,tea,3,10");
+    a.hubcap("install", &[]).expect(0);
     a.sql("TRUNCATE item");
     b.sql("TRUNCATE item; INSERT INTO item VALUES (2, 'jam', 5, 20), (5, 'tea', 3, 10)");
     for node in [&a, &b, &a, &b] {
         node.hubcap("sync", &["--offline"]).expect(3).says("table item was truncated");
     }
-    a.hubcap("install", &[]).expect(0);
-    a.sync();
+    a.sql("INSERT INTO item VALUES (2, 'jam', 5, 20), (5, 'tea', 3, 10)");
+    [&a, &b].iter().for_each(|node| _ = node.hubcap("install", &[]).expect(0));
+    converge(&[&a, &b], ITEMS, "2,jam,5,20; 5,tea,3,10");
 }
 
 fn myisam_is_refused_with_the_remedy(net: &mut Net) {
@@ -115,14 +119,34 @@ fn a_row_above_the_packet_limit_is_held(net: &mut Net) {
 }
 
 fn narrow_keys_are_named_and_a_stride_needs_its_right(net: &mut Net) {
-    let a = net.db("a");
-    a.sql("CREATE TABLE store (id TINYINT AUTO_INCREMENT PRIMARY KEY); CREATE TABLE sale (id {auto32})");
+    let [a, b] = [net.db("a"), net.db("b")];
+    a.sql("CREATE TABLE sale (id {auto32})");
+    b.sql("CREATE TABLE store (id TINYINT AUTO_INCREMENT PRIMARY KEY); CREATE TABLE sale (id {auto32})");
+    net.install(&b, &["--all"]).expect(0).says("store.id is too narrow");
+    assert_eq!(b.rows("SELECT lane FROM rpl_node"), "NULL", "a stride would use the tiny key up");
     a.engine.account("modest", "");
     a.sql("GRANT ALL ON * TO modest@localhost");
-    net.install(&a, &["--all"]).expect(0).says("store.id is too narrow");
+    net.install(&a, &["--table", "sale"]).expect(0);
     let run = || Run::of(command(net.dir.path(), &["sync", &a.address_for("modest")]));
     run().expect(0);
     // The stride is the whole server's, so this node is told that it has another lane, and the server is left alone.
     a.sql("UPDATE rpl_node SET lane = 9");
     run().expect(1).says("auto_increment_increment = 32").says("auto_increment_offset = 9");
+}
+
+fn bytes_that_are_no_characters_are_held_and_never_garbled(net: &mut Net) {
+    let [a, b] = net.star("CREATE TABLE t (id INT PRIMARY KEY, v VARCHAR(9) CHARACTER SET cp1251)", "", &[]);
+    a.sql("INSERT INTO t VALUES (1, x'98'), (2, 'чай?'), (3, NULL)");
+    assert_eq!((settle(&[&a, &b]), b.rows("SELECT * FROM t ORDER BY id")), (vec![0, 3], "2,чай?; 3,NULL".into()));
+    assert_eq!(b.rows("SELECT row_values FROM rpl_held"), "v=x'98'");
+}
+
+fn a_dropped_child_does_not_fail_its_parents_deletes(net: &mut Net) {
+    let sale =
+        "CREATE TABLE sale (id INT PRIMARY KEY, item INT, FOREIGN KEY (item) REFERENCES item (id) ON DELETE CASCADE)";
+    let [a, b] = net.star(&format!("{ITEM}; {sale}"), TEA, &[]);
+    a.sql("DROP TABLE sale; DELETE FROM item WHERE id = 2");
+    a.hubcap("sync", &[]).expect(1).says("--exclude sale");
+    a.hubcap("install", &["--exclude", "sale"]).expect(0);
+    converge(&[&a, &b], ITEMS, "1,tea,3,10");
 }

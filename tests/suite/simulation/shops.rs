@@ -152,7 +152,7 @@ impl Workload for Shops {
             let clashes =
                 "SELECT row_key FROM rpl_held WHERE table_name IN ('line', 'sale') AND reason LIKE '%same key%'";
             assert_eq!(node.rows(clashes), "", "generated ids clash on {}", node.name);
-            let strays = node.rows("SELECT l.id FROM line l JOIN bill b ON b.id = l.bill_id WHERE b.tag <> l.bill_tag");
+            let strays = node.rows("SELECT l.id, l.bill_tag, b.id, b.tag FROM line l JOIN bill b ON b.id = l.bill_id WHERE b.tag <> l.bill_tag");
             assert_eq!(strays, "", "lines with another's bill on {}", node.name);
             assert_eq!(
                 node.rows("SELECT sold, -units FROM register, stock"),

@@ -17,6 +17,9 @@ crate::cases![
     orphans_that_the_origin_allowed_are_carried,
     rows_with_a_null_key_are_reported,
     a_trigger_that_rolls_back_holds_only_its_row,
+    replace_through_a_hidden_rowid_or_a_default,
+    triggers_with_clauses_of_their_own,
+    a_plain_key_is_converted_after_a_backup_unless_it_is_full,
     a_rebuilt_table_is_reported,
 ];
 
@@ -213,7 +216,48 @@ fn a_rebuilt_table_is_reported(net: &mut Net) {
     let [a, b] = net.star(ITEM, TEA, &[]);
     a.sql(&format!("ALTER TABLE item RENAME TO old; {ITEM}; INSERT INTO item SELECT * FROM old; DROP TABLE old"));
     a.hubcap("sync", &[]).expect(3).says("table item has lost triggers");
-    a.hubcap("install", &[]).expect(0);
+    a.hubcap("install", &[]).expect(0).says("nodes may differ");
     a.sql("DELETE FROM item WHERE id = 2");
     converge(&[&a, &b], ITEMS, "1,tea,3,10");
+}
+
+fn replace_through_a_hidden_rowid_or_a_default(net: &mut Net) {
+    let [a, b] = net.star(
+        "CREATE TABLE t (k TEXT PRIMARY KEY, u NOT NULL DEFAULT 'x' UNIQUE)",
+        "INSERT INTO t VALUES ('a', 1), ('b', 2), ('c', 3), ('d', 'x')",
+        &[],
+    );
+    a.sql("REPLACE INTO t (rowid, k, u) VALUES (1, 'y', 9); UPDATE OR REPLACE t SET rowid = 2 WHERE k = 'c'; REPLACE INTO t VALUES ('z', NULL)");
+    converge(&[&a, &b], "SELECT k FROM t ORDER BY k", "c; y; z");
+}
+
+fn triggers_with_clauses_of_their_own(net: &mut Net) {
+    let schema = "CREATE TABLE sale (id INTEGER PRIMARY KEY, code UNIQUE ON CONFLICT REPLACE, n); CREATE TABLE total (k PRIMARY KEY, n);
+        CREATE TRIGGER add_up AFTER INSERT ON sale BEGIN INSERT OR IGNORE INTO total VALUES (1, 0); UPDATE total SET n = n + NEW.n; END";
+    let [a, b] = net.star(schema, "INSERT INTO sale VALUES (1, 'one', 5)", &["--exclude", "total"]);
+    a.sql("CREATE TRIGGER stop_here AFTER UPDATE ON sale BEGIN SELECT RAISE(IGNORE); END");
+    a.sync();
+    a.sql("INSERT INTO sale VALUES (2, 'two', 2); UPDATE sale SET code = 'first' WHERE id = 1");
+    converge(&[&a, &b], "SELECT code, total.n FROM sale, total ORDER BY id", "first,7; two,7");
+    a.sql("INSERT INTO sale VALUES (3, 'same', 0)");
+    b.sql("INSERT INTO sale VALUES (4, 'same', 0)");
+    assert_eq!((settle(&[&a, &b]), b.rows("SELECT id FROM sale ORDER BY id")), (vec![3, 3], "1; 2; 4".into()));
+}
+
+fn a_plain_key_is_converted_after_a_backup_unless_it_is_full(net: &mut Net) {
+    let a = net.db("a");
+    a.sql(&format!(
+        "{ITEM}; {TEA}; CREATE TABLE full (id INTEGER PRIMARY KEY); INSERT INTO full VALUES (9223372036854775807)"
+    ));
+    net.install(&a, &["--all"])
+        .expect(0)
+        .says("Made the keys of item AUTOINCREMENT")
+        .says("full.id has ids near the end");
+    a.sql("INSERT INTO full DEFAULT VALUES; DELETE FROM item WHERE id = 2; INSERT INTO item (name) VALUES ('new'); VACUUM");
+    assert_eq!((a.number("SELECT max(id) FROM item"), a.rows("PRAGMA integrity_check")), (3, "ok".into()));
+    a.sql(&format!("ATTACH '{}-backup-1' AS backup", a.address));
+    assert_eq!(
+        a.rows("SELECT name, (SELECT sql FROM backup.sqlite_master WHERE name = 'item') FROM backup.item WHERE id = 2"),
+        format!("jam,{ITEM}")
+    );
 }

@@ -41,6 +41,7 @@ impl Uninstall {
         if let Some((error, archive)) = report.undelivered {
             let files = archive.map(|folder| format!("; other nodes can replay them from {}", folder.display()));
             eprintln!("hubcap: {error:#}\nThe hub may lack this node's last changes{}", files.unwrap_or_default());
+            return Ok(Exit::Attention);
         }
         Ok(Exit::Done)
     }

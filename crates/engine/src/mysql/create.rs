@@ -143,11 +143,15 @@ pub fn creation(
             column.nullable &= !table.primary_key.contains(&at);
             column.affinity = None;
         }
-        table.foreign_keys.retain(|key| {
-            let is_possible = key.on_delete != Referential::SetDefault && key.on_update != Referential::SetDefault;
-            lacks.extend((!is_possible).then(|| format!("the foreign key to {}", key.parent)));
-            is_possible
-        });
+        for key in &mut table.foreign_keys {
+            let is_nullable = key.columns.iter().all(|at| table.columns[*at].nullable);
+            for action in [&mut key.on_delete, &mut key.on_update] {
+                if *action == Referential::SetDefault || (*action == Referential::SetNull && !is_nullable) {
+                    lacks.push(format!("{} in the foreign key to {}", action.sql(), key.parent));
+                    *action = Referential::NoAction;
+                }
+            }
+        }
         Ok(())
     })?;
     // With the checks off, each table comes whole in one statement, whatever the order and whenever the run is killed.

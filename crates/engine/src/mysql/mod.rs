@@ -50,6 +50,7 @@ impl Database for Mysql {
             enforces_foreign_keys: true,
             truncates_unlogged: true,
             counters_climb: true,
+            stores_any_text: true,
         }
     }
 

@@ -7,7 +7,7 @@
 //! | DECIMAL | `Decimal` | |
 //! | binary strings, geometry | `Blob` | geometry in MySQL's own form |
 //! | TIMESTAMP | `Text` | in UTC, with `+00:00` |
-//! | everything else | `Text` | in UTF-8, whatever the column's character set |
+//! | everything else | `Text` | in UTF-8, whatever the column's character set; a `Blob` if that would lose bytes |
 
 use anyhow::{Result, bail};
 use hubcap_capture::mysql::quote;
@@ -117,10 +117,24 @@ pub fn select(connection: &mut Connection, select: &Select<'_>, sink: RowSink<'_
     } else {
         ""
     };
-    let head = format!("{patience}SELECT {} FROM {}", names.format(", "), quote(&table.name));
+    // Bytes that a legacy character set cannot turn into characters would come as question marks, so they come raw.
+    let legacy = columns.iter().enumerate().filter_map(|(at, column)| {
+        let (set, name) =
+            (column.collation.as_ref()?.split('_').next().filter(|set| !set.starts_with("utf"))?, quote(&column.name));
+        let again = format!("CONVERT(CONVERT({name} USING utf8mb4) USING {})", quote(set));
+        Some((at, format!(", NULLIF(CAST({name} AS BINARY), CAST({again} AS BINARY))")))
+    });
+    let (legacy, raw): (Vec<_>, String) = legacy.unzip();
+    let head = format!("{patience}SELECT {}{raw} FROM {}", names.format(", "), quote(&table.name));
     let mut run = |mut statement: Statement| {
         statement.sql += if select.lock == Lock::None { "" } else { " FOR UPDATE SKIP LOCKED" };
         let mut finish = |row: &mut [Value]| {
+            let (row, raw) = row.split_at_mut(columns.len());
+            legacy
+                .iter()
+                .zip(raw)
+                .filter(|(_, bytes)| !bytes.is_null())
+                .for_each(|(at, bytes)| row[*at] = std::mem::take(bytes));
             for (value, column) in row.iter_mut().zip(&columns) {
                 match (&*value, &column.kind) {
                     #[expect(clippy::cast_possible_truncation, reason = "the double was made from this float")]

@@ -114,7 +114,8 @@ fn add_column(table: &mut Table, row: &Row) {
     };
     let (generated, expression) = (flag(&row[7]), row[9].as_str());
     let is_plain = expression.is_none_or(|sql| sql.starts_with("nextval('") && sql.ends_with("'::regclass)"));
-    let counter = row[8].as_str().filter(|_| is_plain && kind.int_range().is_some()).map(str::to_owned);
+    let counter =
+        row[8].as_str().filter(|_| is_plain && kind.int_range().is_some()).and_then(|found| found.split_once(' '));
     let auto_numbered = counter.is_some();
     let default = expression.filter(|_| !generated && !auto_numbered).map(|sql| default_of(sql, &kind));
     table.untranslated.extend((default == Some(None)).then(|| format!("the default of {name}")));
@@ -128,7 +129,8 @@ fn add_column(table: &mut Table, row: &Row) {
         name,
         kind,
         auto_numbered,
-        counter,
+        counter: counter.map(|(_, name)| name.to_owned()),
+        counter_limit: counter.and_then(|(limit, _)| limit.parse().ok()),
         generated,
         ..Column::default()
     });

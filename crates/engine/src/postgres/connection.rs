@@ -20,6 +20,8 @@ use crate::{DbError, ErrorKind};
 
 pub struct Connection {
     pub client: Client,
+    /// The database's own.
+    pub encoding: String,
     waiter: Waiter,
 }
 
@@ -76,9 +78,10 @@ impl Connection {
             let connected = config.connect_raw(Watched { stream, has_moved: Arc::clone(&waiter.has_moved) }, tls).await;
             connected.map_err(|error| errors::of_login(&error, server).into())
         })?;
+        let encoding = driver.parameter("server_encoding").unwrap_or_default().to_owned();
         waiter.runtime.spawn(driver);
         waiter.timeout = timeout;
-        Ok(Self { client, waiter })
+        Ok(Self { client, encoding, waiter })
     }
 
     pub fn wait<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {

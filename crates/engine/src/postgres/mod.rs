@@ -30,6 +30,7 @@ const SQL: SqlFile = sql_file!("postgres/session.sql");
 
 pub struct Postgres {
     connection: Connection,
+    stores_any_text: bool,
     in_transaction: bool,
     /// The application's deferred triggers refused an apply as a whole, so they now run after each statement.
     defers_nothing: bool,
@@ -38,8 +39,16 @@ pub struct Postgres {
 impl Postgres {
     pub fn open(server: &Server, password: Option<String>, timeout: Duration) -> Result<Self> {
         let connection = Connection::open(server, password, timeout)?;
-        connection.run(SQL.get("settings"))?;
-        Ok(Self { connection, in_transaction: false, defers_nothing: false })
+        let encoding = connection.encoding.clone();
+        // Such a database holds any bytes, and would refuse to send those that are not UTF-8.
+        let raw = if encoding == "SQL_ASCII" { "; SET client_encoding = 'SQL_ASCII'" } else { "" };
+        connection.run(&format!("{}{raw}", SQL.get("settings")))?;
+        Ok(Self {
+            stores_any_text: ["UTF8", "SQL_ASCII"].contains(&encoding.as_str()),
+            connection,
+            in_transaction: false,
+            defers_nothing: false,
+        })
     }
 
     fn texts(&mut self, statement: &str, parameters: &[Value]) -> Result<Vec<String>> {
@@ -62,6 +71,7 @@ impl Database for Postgres {
             enforces_foreign_keys: true,
             truncates_unlogged: false,
             counters_climb: false,
+            stores_any_text: self.stores_any_text,
         }
     }
 

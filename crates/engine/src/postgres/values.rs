@@ -37,7 +37,9 @@ fn parse(text: &[u8], kind: &Kind) -> Option<Value> {
         Kind::Float { .. } => Value::Real(as_str()?.parse().ok()?),
         Kind::Decimal(_) => Value::decimal(as_str()?)?,
         Kind::Blob { .. } => hex::decode(text.get(2..)?).ok()?.into(),
-        Kind::Text { padded: true, .. } => as_str()?.trim_end_matches(' ').into(),
+        Kind::Text { padded: true, .. } => {
+            Value::Text(text[..text.iter().rposition(|byte| *byte != b' ').map_or(0, |last| last + 1)].into())
+        }
         Kind::Instant(_) if !text.ends_with(b"infinity") => match as_str()?.strip_suffix(" BC") {
             Some(moment) => format!("{moment}+00:00 BC").into(),
             None => Value::Text([text, b"+00:00"].concat().into()),

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::Result;
 use hubcap_capture::log::Log;
 use hubcap_capture::sql::{SqlFile, column_list, literal};
-use hubcap_capture::sqlite::{any, changed, quote, rowid_alias};
+use hubcap_capture::sqlite::{any, changed, clashes, quote, rowid_alias};
 use hubcap_capture::{Replicated, sql_file};
 use hubcap_model::{ColumnDefault, Dialect, ForeignKey, Referential, Table, Trait, Value};
 use itertools::Itertools;
@@ -104,8 +104,8 @@ impl Applying {
 /// Only an insert takes several `rows`.
 fn statement(write: &Write<'_>, rows: usize) -> String {
     let (table, name) = (write.table, quote(&write.table.name));
-    // An OR clause overrides those in the application's triggers too, so it is given only where it is needed.
-    let or_abort = if table.has(Trait::ResolvesConflicts) { " OR ABORT" } else { "" };
+    // Where the table has triggers, its guard refuses a clash instead.
+    let or_abort = if table.has(Trait::ResolvesConflicts) && table.triggers.is_empty() { " OR ABORT" } else { "" };
     let exactly_key = || {
         let exact = write.key.iter().enumerate().filter(|(_, at)| rowid_alias(table) != Some(**at));
         let exact = exact.map(|(nth, at)| format!("{} = ?{} COLLATE BINARY", quote(&table.columns[*at].name), nth + 1));
@@ -142,8 +142,25 @@ fn guards(replicated: &Replicated) -> [String; 3] {
         keep_local = SQL.fill("keep_local", &values) + ";\n  ";
     }
     let changed = any(&replicated.columns().map(column).map(changed).collect_vec());
-    let block = |event| SQL.fill("guard", &[("name", &name(event)), ("event", event), ("table", &table)]);
-    let update = [("name", &*name("UPDATE")), ("table", &table), ("changed", &changed), ("keep_local", &keep_local)];
+    let own = |event: &str| {
+        if event == "DELETE" || !replicated.table.has(Trait::ResolvesConflicts) {
+            return "0".to_owned();
+        }
+        let is_taken = clashes(replicated, event == "UPDATE")
+            .iter()
+            .map(|clash| format!("EXISTS (SELECT 1 FROM {table} WHERE {clash})"))
+            .collect_vec();
+        SQL.fill("refuse_clash", &[("is_taken", &any(&is_taken))])
+    };
+    let block =
+        |event| SQL.fill("guard", &[("name", &name(event)), ("event", event), ("table", &table), ("own", &own(event))]);
+    let update = [
+        ("name", &*name("UPDATE")),
+        ("table", &table),
+        ("changed", &changed),
+        ("keep_local", &keep_local),
+        ("own", &own("UPDATE")),
+    ];
     [block("INSERT"), block("DELETE"), SQL.fill("guard_update", &update)]
 }
 

@@ -84,7 +84,7 @@ fn read_table(connection: &Connection, mut table: Table, sources: &HashMap<&str,
         let (name, native) = (text(&row[0]).to_owned(), text(&row[1]).to_owned());
         let outermost =
             items.get(at).into_iter().copied().flatten().filter(|token| token.depth == 1).copied().collect_vec();
-        let default = row[3].as_str().map(default_of);
+        let default = row[3].as_str().map(|sql| default_of(sql, &kind_of(&native)));
         if default == Some(None) {
             table.untranslated.push(format!("the default of {name}"));
         }
@@ -113,6 +113,7 @@ fn read_table(connection: &Connection, mut table: Table, sources: &HashMap<&str,
     let says = |keywords: &[&str]| tokens::find(&words, keywords).is_some();
     table.traits.extend(says(&["ON", "CONFLICT"]).then_some(Trait::ResolvesConflicts));
     table.traits.extend(says(&["AUTOINCREMENT"]).then_some(Trait::Autoincrement));
+    table.untranslated.extend(says(&["ON", "CONFLICT"]).then(|| "its ON CONFLICT clauses".to_owned()));
     table.untranslated.extend(says(&["CHECK", "("]).then(|| "its CHECK constraints".to_owned()));
     let mut collations = table.indexes.iter().flat_map(|index| &index.parts).flat_map(|part| &part.collation);
     table.obstacle = collations.find(|name| !is_built_in_collation(name)).map(|name| {
@@ -178,11 +179,15 @@ fn name_implied_parent_columns(tables: &mut [Table]) {
 }
 
 /// A default that is a literal or the current time.
-fn default_of(sql: &str) -> Option<ColumnDefault> {
+fn default_of(sql: &str, kind: &Kind) -> Option<ColumnDefault> {
+    let clock = match kind {
+        Kind::Date => ["CURRENT_DATE", "date"],
+        Kind::Time(_) => ["CURRENT_TIME", "time"],
+        _ => ["CURRENT_TIMESTAMP", "datetime"],
+    };
     let value = match tokens::split(sql).as_slice() {
-        [word] if ["CURRENT_TIMESTAMP", "CURRENT_DATE", "CURRENT_TIME"].iter().any(|now| word.is(now)) => {
-            return Some(ColumnDefault::Now);
-        }
+        [word] if word.is(clock[0]) => return Some(ColumnDefault::Now),
+        [function, _, now, _] if function.is(clock[1]) && now.is("'now'") => return Some(ColumnDefault::Now),
         [word] if word.is("NULL") => Value::Null,
         [word] if word.is("TRUE") || word.is("FALSE") => word.is("TRUE").into(),
         [word] if word.text.starts_with(['\'', '"']) => word.unquoted().into(),

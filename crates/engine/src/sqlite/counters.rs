@@ -27,30 +27,32 @@ impl Sqlite {
     }
 
     pub(super) fn raise_counter(&mut self, table: &Table, next: i64) -> Result<()> {
-        let values = [table.name.as_str().into(), Value::Int(next - 1)];
-        (self as &mut dyn Database).transact(Transaction::Write, |db| {
-            db.query(SQL.get("add_counter"), &values[..1])?;
-            db.query(SQL.get("raise"), &values).map(|_| ())
-        })
+        (self as &mut dyn Database)
+            .transact(Transaction::Write, |db| set_last(db, &table.name.as_str().into(), &Value::Int(next - 1)))
     }
 
     /// Adds the keyword to the stored definitions. The rows stay as they are, so it takes no time and no space.
-    pub(super) fn convert_keys(&mut self, tables: &[&Table]) -> Result<Vec<String>> {
+    pub(super) fn convert_keys(&mut self, tables: &[(&Table, usize)]) -> Result<Vec<String>> {
         let mut edits = Vec::new();
-        for table in tables.iter().filter(|table| !table.has(Trait::Autoincrement)) {
+        for (table, column) in tables.iter().filter(|(table, _)| !table.has(Trait::Autoincrement)) {
             let rows = self.query(SQL.get("definition"), &[table.name.as_str().into()])?;
             let old = rows.first().map_or("", |row| text(&row[0]));
             if tokens::find(&tokens::split(old), &["AUTOINCREMENT"]).is_none() {
                 let new = with_autoincrement(old)
                     .with_context(|| format!("the definition of {} has no PRIMARY KEY", table.name))?;
-                edits.push((&table.name, [new.into(), table.name.as_str().into(), old.into()]));
+                let values =
+                    [new.into(), table.name.as_str().into(), old.into(), Value::Int(self.next_id(table, *column)? - 1)];
+                edits.push((&table.name, values));
             }
         }
         let Some(path) = self.path.clone().filter(|_| !edits.is_empty()) else { return Ok(Vec::new()) };
         let backup = self.back_up(&path)?;
         let converted = (self as &mut dyn Database).transact(Transaction::Write, |db| {
             db.run(SQL.get("unlock_schema"))?;
-            edits.iter().try_for_each(|(_, values)| db.query(SQL.get("redefine"), values).map(|_| ()))?;
+            for (_, [new, name, old, last]) in &edits {
+                db.query(SQL.get("redefine"), &[new.clone(), name.clone(), old.clone()])?;
+                set_last(db, name, last)?;
+            }
             let version = db.query("PRAGMA schema_version", &[])?[0][0].as_int().unwrap_or(0);
             db.run(&format!("PRAGMA schema_version = {}; PRAGMA writable_schema = RESET", version + 1))?;
             for (name, _) in &edits {
@@ -78,6 +80,11 @@ impl Sqlite {
         std::fs::File::options().write(true).open(&backup)?.sync_all()?;
         Ok(backup)
     }
+}
+
+fn set_last(db: &mut dyn Database, table: &Value, last: &Value) -> Result<()> {
+    db.query(SQL.get("add_counter"), std::slice::from_ref(table))?;
+    db.query(SQL.get("raise"), &[table.clone(), last.clone()]).map(|_| ())
 }
 
 /// The keyword ends a column's `PRIMARY KEY ASC ON CONFLICT …`, or the list in a table's `PRIMARY KEY (…)`.

@@ -27,6 +27,7 @@ fn classify(error: &Error) -> DbError {
         (_, ffi::SQLITE_CONSTRAINT_UNIQUE | ffi::SQLITE_CONSTRAINT_PRIMARYKEY | ffi::SQLITE_CONSTRAINT_ROWID) => {
             (ErrorKind::Unique, "")
         }
+        (_, ffi::SQLITE_CONSTRAINT_TRIGGER) if error.to_string().starts_with("UNIQUE") => (ErrorKind::Unique, ""),
         (ErrorCode::ConstraintViolation | ErrorCode::TypeMismatch | ErrorCode::TooBig, _) => (ErrorKind::Refused, ""),
         (ErrorCode::DatabaseBusy | ErrorCode::DatabaseLocked, _) => (ErrorKind::Busy, " by another program"),
         (ErrorCode::CannotOpen | ErrorCode::ReadOnly | ErrorCode::PermissionDenied, _) => {

@@ -87,6 +87,7 @@ impl Database for Sqlite {
             enforces_foreign_keys: false,
             truncates_unlogged: false,
             counters_climb: true,
+            stores_any_text: true,
         }
     }
 
@@ -146,6 +147,16 @@ impl Database for Sqlite {
         self.run("RELEASE rpl_catalogue").and(catalogue)
     }
 
+    fn missing_rights(&mut self, _: &[&Table]) -> Result<Vec<String>> {
+        let is_read_only = self.connection.is_readonly(rusqlite::MAIN_DB).classify()?;
+        Ok(self
+            .path
+            .iter()
+            .filter(|_| is_read_only)
+            .map(|path| format!("chmod u+w {}, as its owner", path.display()))
+            .collect())
+    }
+
     fn select(&mut self, select: &Select<'_>, sink: RowSink<'_>) -> Result<()> {
         values::select(&self.connection, select, sink)
     }
@@ -175,7 +186,7 @@ impl Database for Sqlite {
     }
 
     fn make_counters(&mut self, columns: &[(&Table, usize)]) -> Result<Vec<String>> {
-        self.convert_keys(&columns.iter().map(|(table, _)| *table).collect::<Vec<_>>())
+        self.convert_keys(columns)
     }
 
     fn log_statements(&self, log: &Log, existing: Option<&Table>) -> Vec<String> {

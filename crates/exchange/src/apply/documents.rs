@@ -5,13 +5,16 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use hubcap_engine::{Lock, Row, Verb};
-use hubcap_model::Key;
-use hubcap_session::merge::{Edit, Edits};
+use hubcap_model::{Key, Value};
+use hubcap_session::Loss;
+use hubcap_session::merge::{Edit, Edits, Effect, Outcome};
 use itertools::Itertools;
 
 use super::Applying;
 use super::planning::{Current, Planned};
+use crate::conflicts::Found;
 use crate::held::{Action, Step, WaitKind};
+use crate::history::Recorded;
 use crate::rows::Rows;
 
 impl Applying<'_> {
@@ -20,6 +23,36 @@ impl Applying<'_> {
             .document
             .as_ref()
             .is_some_and(|document| cells.iter().any(|cell| cell.0 == document.field))
+    }
+
+    /// Edits to a draft stay here, so no merge sees them lose. They are where the draft differs from what was published.
+    pub(super) fn record_draft_edits(
+        &mut self,
+        table: usize,
+        key: &Key,
+        draft: &[Value],
+        retained: &[Recorded],
+        outcome: &Outcome,
+    ) {
+        let replicated = &self.schema.tables[table];
+        for (field, edit) in
+            outcome.edits.iter().filter(|(field, _)| !replicated.counters[*field] && outcome.effect != Effect::Create)
+        {
+            let published = retained.iter().filter_map(|old| Some((old.change.cell(*field)?, old.session.id.origin)));
+            let Some((published, _)) = published.max_by_key(|(cell, origin)| (cell.time, *origin)) else { continue };
+            let (lost, kept) = (draft[*field].clone(), edit.applied_to(&draft[*field]));
+            if [&published.value, &kept].iter().all(|value| !replicated.field(*field).already_holds(&lost, value)) {
+                let loss = Loss::Value { field: *field, lost, kept };
+                self.ledger.found.push(Found::new(
+                    replicated,
+                    key,
+                    loss,
+                    self.next_session,
+                    outcome.source.origin,
+                    true,
+                ));
+            }
+        }
     }
 
     /// A write that makes a posted header a draft, after which `step` waits with what it takes to post it again.

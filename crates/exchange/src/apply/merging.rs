@@ -107,7 +107,8 @@ impl Applying<'_> {
         let may_be_shared = |at: &usize| {
             let meets_row = rows.has(*at) && changes[*at].iter().any(|recorded| recorded.change.op == Op::Insert);
             let has_steps = !self.ledger.waiting.at(table, keys[*at]).is_empty();
-            (!replicated.plan.natural_keys && (meets_row || has_steps))
+            rows.get(*at).is_some_and(|row| replicated.is_draft(row))
+                || (!replicated.plan.natural_keys && (meets_row || has_steps))
                 || merge::needs_whole_history(&versions(&retained[*at], changes[*at]))
         };
         let shared = (0..keys.len()).filter(may_be_shared).collect_vec();
@@ -144,6 +145,11 @@ impl Applying<'_> {
                 .any(|recorded| recorded.change.op == Op::Update && recorded.change.cell(document.field).is_some())
         });
         for mut outcome in history.outcomes(&replicated.counters) {
+            if let Some(draft) =
+                row.filter(|row| replicated.is_draft(row) && steps.steps.is_empty() && !self.is_copy[table])
+            {
+                self.record_draft_edits(table, key, draft, retained, &outcome);
+            }
             let is_resident = outcome.effect == Effect::Remove && steps.absent(outcome.row).is_none();
             let last_seen = self.vacated[table].get(key).map(Vec::as_slice).or(row).filter(|_| is_resident);
             for mut lost in std::mem::take(&mut outcome.losses) {

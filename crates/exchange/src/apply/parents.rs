@@ -137,10 +137,16 @@ impl Applying<'_> {
             let history = KeyHistory::new(recorded.map(|recorded| recorded.version(false)).collect(), false);
             let absent = self.ledger.waiting.at(parent, tuple).iter().filter(|step| step.action == Action::Insert);
             let absent = absent.map(|step| history.row_written_by(step.birth)).collect_vec();
+            // The row in the table may be one that is only waiting for its turn to be deleted.
+            let departing = self.ledger.waiting.at(parent, tuple).iter().find(|step| step.action == Action::Delete);
+            let departing = departing.map(|step| history.row_written_by(step.birth));
             for &child in &referrers[tuple] {
                 let source = &sources[&planned[child].step.source];
                 let meant = history.row_meant_by(source);
-                if absent.contains(&meant) || history.has_passed_to_another(meant, source.id) {
+                if absent.contains(&meant)
+                    || departing.is_some_and(|row| row != meant)
+                    || history.has_passed_to_another(meant, source.id)
+                {
                     let reason = format!("it belongs to another row with the key {tuple} in {}", table.name());
                     fates.insert(child, Wait { kind: WaitKind::Disputed, reason });
                 }

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
-use hubcap_engine::{Address, Database, Open};
+use hubcap_engine::{Address, Database, Open, Transaction};
 use hubcap_model::{Origin, Seen};
 use hubcap_session::Header;
 use itertools::Itertools;
@@ -21,7 +21,7 @@ use crate::history::Timeline;
 use crate::hub::Hub;
 use crate::node::{Heads, Identity, Node, State};
 use crate::shelf::{Shelf, Span};
-use crate::{Observer, SyncOptions, SyncReport, numbering, rows};
+use crate::{Observer, SyncOptions, SyncReport, numbering, rows, truncation};
 use compare::Comparison;
 pub use compare::recheck_copy;
 use selection::Published;
@@ -88,7 +88,7 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
                 .members
                 .retain(|member| member.departed || member.name.to_lowercase() != identity.name.to_lowercase())
         });
-        identity.lane = numbering::choose_lane(&mut *db, &setup.schema.tables, roster.as_ref())?;
+        identity.lane = numbering::choose_lane(&mut *db, &setup.schema, roster.as_ref())?;
     }
 
     let mut report = setup.report(&identity, is_new, published.0.is_empty());
@@ -104,8 +104,8 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
         identity.slot = hub.register(&identity, db.capabilities().counters_climb).with_context(|| hub.context())?;
         db = address.open(Open::OrCreate)?;
         db.lock_run().with_context(|| address.to_string())?;
-    } else if !setup.removed.is_empty() {
-        // What the departing tables have logged still travels. A table that is gone has nothing to say.
+    } else if !setup.removed.is_empty() || truncation::is_reported(&mut *db)? {
+        // What was logged under the old arrangement travels under it. A table that is gone has nothing to say.
         if let Ok(mut node) = Node::open_to_read(address) {
             node.pack(&mut Vec::new())?;
         }
@@ -117,6 +117,9 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
     let advice = options.hub.iter().chain([address]).filter_map(Address::password_advice).unique();
     report.notes.extend(advice.map(|advice| format!("No password is stored. For runs without one, {advice}.")));
     let mut node = Node::load(db, address, observer)?;
+    let schema = Rc::clone(&node.schema);
+    let live = node.states.iter().positions(|state| *state == State::Live);
+    node.db.transact(Transaction::Snapshot, |db| truncation::watch(db, &schema, live, truncation::Occasion::Look))?;
     report.archive = Some(node.archive_folder()?);
     report.notes.extend(node.arrange_ids(&sessions.iter().map(|session| &**session).collect_vec(), is_new)?);
     if let Some(hub) = options.hub.as_ref() {

@@ -3,16 +3,17 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail};
-use hubcap_capture::sql::SqlFile;
+use hubcap_capture::sql::{SqlFile, quote_table};
 use hubcap_capture::{Replicated, TableConfig, sql_file};
-use hubcap_engine::{Creation, Database, Transaction};
+use hubcap_engine::{Creation, Database, OwnTrigger, Transaction};
+use hubcap_session::Field;
 use itertools::Itertools;
 
 use super::InstallReport;
 use super::selection::{Chosen, Published, Selection};
 use crate::node::{Capture, Identity, SQL, State};
 use crate::schema::Schema;
-use crate::{STATE_VERSION, check, config, conflicts, store, triggers};
+use crate::{STATE_VERSION, check, config, conflicts, store, triggers, truncation};
 
 const TABLES: [SqlFile; 2] = [sql_file!("common/node_tables.sql"), crate::hub::TABLES[0]];
 
@@ -26,6 +27,7 @@ pub struct Setup {
     listed: Vec<TableConfig>,
     configs: Vec<TableConfig>,
     creation: Creation,
+    notes: Vec<String>,
     pub left_out: Vec<(String, String)>,
 }
 
@@ -48,7 +50,7 @@ impl Setup {
         let creation = db.creation(&lacking, &catalogue)?;
         let mut captures = if is_new { Vec::new() } else { Capture::read_all(db)? };
         let mut last_id = captures.iter().map(|capture| capture.id).max().unwrap_or(0);
-        let (mut tables, mut states, mut kept) = (Vec::new(), HashMap::new(), Vec::new());
+        let (mut tables, mut states, mut kept, mut notes) = (Vec::new(), HashMap::new(), Vec::new(), Vec::new());
         for config in &mut configs {
             let captured = captures
                 .iter()
@@ -79,6 +81,16 @@ impl Setup {
                     highest_id(published.get(&config.table).map_or(table, |(_, definition)| &definition.table));
             }
             plan.has_wide_ids |= selection.wide_ids;
+            let is_new_field = |field: &&Field| {
+                captured.as_ref().is_some_and(|old| old.plan.layout.fields.iter().all(|known| known.name != field.name))
+            };
+            let added =
+                plan.layout.fields.iter().filter(is_new_field).map(|field| format!("{}.{}", table.name, field.name));
+            notes.extend(added.map(|column| format!("{column} travels from now on. The values that it already has stay as they are, and may differ between nodes.")));
+            let is_ours = |own: &OwnTrigger| own.table == Some(quote_table(db.dialect(), table));
+            if captured.is_some() && existing.is_some() && !catalogue.own_triggers.iter().any(is_ours) {
+                notes.push(format!("{} had lost its triggers. What was written to it meanwhile has not travelled, so nodes may differ.", table.name));
+            }
             tables.push(Replicated::bind(id, plan, table.clone())?);
             states.insert(id, state);
             kept.extend(captured.map(|capture| capture.id));
@@ -93,6 +105,7 @@ impl Setup {
             configs,
             creation,
             left_out,
+            notes,
         })
     }
 
@@ -111,6 +124,7 @@ impl Setup {
             removed: self.removed.iter().map(|capture| capture.plan.layout.table.clone()).collect(),
             left_out: self.left_out.clone(),
             untranslated: self.creation.untranslated.clone(),
+            notes: self.notes.clone(),
             ..InstallReport::default()
         }
     }
@@ -143,6 +157,7 @@ impl Setup {
 
             db.begin_if_ended(Transaction::Write)?;
             config::write(db, &catalogue, &self.listed, &self.configs)?;
+            let witnesses = truncation::unanswered(db)?;
             db.query(SQL.get("remove_captures"), &[])?;
             for capture in &self.removed {
                 db.query(conflicts::SQL.get("release_table"), &[capture.plan.layout.table.as_str().into()])?;
@@ -151,6 +166,7 @@ impl Setup {
                 let (state, plan) = (self.states[&table.id].name(), serde_json::to_string(&table.plan)?);
                 db.query(SQL.get("add_capture"), &[table.id.into(), table.name().into(), state.into(), plan.into()])?;
             }
+            witnesses.iter().try_for_each(|witness| db.query(SQL.get("witness"), witness).map(|_| ()))?;
             let Identity { network, origin, name, slot, lane, hub, archive, .. } = identity.clone();
             let place = [hub.into(), archive.map(|folder| folder.to_string_lossy().into_owned()).into()];
             if !is_new {
@@ -163,6 +179,5 @@ impl Setup {
 }
 
 fn highest_id(table: &hubcap_model::Table) -> Option<i64> {
-    let range = table.columns[*table.usable_key()?.first()?].kind.int_range()?;
-    Some((*range.end()).try_into().unwrap_or(i64::MAX))
+    table.columns[*table.usable_key()?.first()?].highest_id()
 }

@@ -13,6 +13,7 @@ use hubcap_capture::Replicated;
 use hubcap_capture::log::{Entry, Logged};
 use hubcap_engine::{Database, Lock, Transaction};
 use hubcap_model::{Key, Millis, SessionId};
+use hubcap_session::merge::KeyHistory;
 use hubcap_session::{Change, Op, Trail, TrailSorter, blob};
 use itertools::Itertools;
 
@@ -47,6 +48,7 @@ struct Packing<'a> {
     whole_history: WholeHistory,
     /// The retained sessions with stamps at or after some time, and that time.
     recent: (Vec<Timeline>, Millis),
+    truncated: Vec<usize>,
     problems: &'a mut Vec<String>,
 }
 
@@ -60,9 +62,9 @@ impl Node {
             .collect_vec();
         if self.db.capabilities().truncates_unlogged {
             let idle = (0..due.len()).filter(|table| !due[*table] && self.states[*table] == State::Live);
-            problems.extend(
-                self.db.transact(Transaction::Snapshot, |db| truncation::watch(db, &schema, idle, Occasion::Look))?,
-            );
+            let truncated =
+                self.db.transact(Transaction::Snapshot, |db| truncation::watch(db, &schema, idle, Occasion::Look))?;
+            problems.extend(truncated.into_iter().map(|table| truncation::describe(&schema, table)));
         }
         if !due.contains(&true) && self.counts()?.unsent_notes == 0 {
             return Ok(Tally::default());
@@ -71,7 +73,8 @@ impl Node {
         let (heads, tally) = self.db.transact(Transaction::Snapshot, |db| {
             let due_tables = || due.iter().positions(|is_due| *is_due);
             db.keep_definitions(&due_tables().map(|table| &schema.tables[table].table).collect_vec())?;
-            problems.extend(truncation::watch(db, &schema, due_tables(), Occasion::Pack)?);
+            let truncated = truncation::watch(db, &schema, due_tables(), Occasion::Pack)?;
+            problems.extend(truncated.iter().map(|table| truncation::describe(&schema, *table)));
             let mut packing = Packing {
                 schema: &schema,
                 heads: &self.heads,
@@ -85,6 +88,7 @@ impl Node {
                 reader: Reader::new(Shelf::Retained),
                 whole_history: WholeHistory::of(self.heads.seen()),
                 recent: (Vec::new(), Millis::MAX),
+                truncated,
                 problems,
                 db,
             };
@@ -170,12 +174,30 @@ impl Packing<'_> {
                     }
                     changes.push(change);
                 }
+                self.replace_truncated(table, &mut changes)?;
                 self.overrule_held(table, &mut changes)?;
                 self.stamp(table, &mut changes)?;
                 changes.into_iter().try_for_each(|change| self.builder.push(self.db, change))?;
                 self.observer.advance(count);
             }
         }
+    }
+
+    /// After a TRUNCATE that the log missed, an insert under a key that the others still have replaces that row.
+    fn replace_truncated(&mut self, table: usize, changes: &mut [Change]) -> Result<()> {
+        let mut inserts = changes
+            .iter_mut()
+            .filter(|change| self.truncated.contains(&table) && change.op == Op::Insert)
+            .collect_vec();
+        let keys = inserts.iter().map(|change| &change.key).collect_vec();
+        let histories = self.whole_history.find(&mut self.reader, self.db, self.schema, table, &keys)?;
+        for (change, recorded) in inserts.iter_mut().zip(histories) {
+            let history = KeyHistory::new(recorded.iter().map(|recorded| recorded.version(false)).collect(), false);
+            if !history.living(false).is_empty() && self.waiting.at(table, &change.key).is_empty() {
+                change.op = Op::Replace;
+            }
+        }
+        Ok(())
     }
 
     /// The entry that stays in the log has every sync say so again, until the keys are mended.

@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use super::outcome::winner;
 use super::{RowId, Version, unsuperseded};
-use crate::{Loss, Op};
+use crate::{Loss, Op, SessionKind};
 
 #[derive(Debug)]
 pub struct Lost {
@@ -56,7 +56,12 @@ pub(super) fn find(
         };
         let Some((keeper, kept)) = kept else { continue };
         for (rival, lost) in rivals.into_iter().filter_map(|rival| Some((rival, rival.change.cell(field)?))) {
-            if !lost.value.means_same(&kept.value) {
+            // Two shops that each start a counter at -1 may have made two sales, or loaded the same list. A person knows.
+            let is_second_start = counters[field]
+                && rival.session.id != keeper.session.id
+                && rival.session.kind != SessionKind::Snapshot
+                && lost.value.to_decimal().is_some_and(|start| start != 0);
+            if is_second_start || !lost.value.means_same(&kept.value) {
                 record(rival, keeper, Loss::Value { field, lost: lost.value.clone(), kept: kept.value.clone() });
             }
         }
