@@ -17,7 +17,7 @@ pub fn advice(server: &Server) -> String {
     let file = own_file().map_or("the file that HUBCAP_PASSFILE names".to_owned(), |file| file.display().to_string());
     let host = if server.is_socket() { "localhost".to_owned() } else { server.host.replace(':', "\\:") };
     format!(
-        "put the line {host}:{}:{}:{}:PASSWORD in {file}, which only you may read",
+        "put the line {host}:{}:{}:{}:PASSWORD in {file}, which only you may read (blanks at its end count)",
         server.port, server.database, server.user
     )
 }

@@ -88,11 +88,12 @@ impl Server {
                 .map(Duration::from_secs)
                 .with_context(|| format!("{name} takes a number of seconds"))
         };
-        match name.replace(['-', '_'], "").as_str() {
-            "host" | "socket" => return Ok(self.host = value),
-            "user" => return Ok(self.user = value),
-            "password" => return Ok(self.password = Some(value)),
-            "port" => return value.parse().map(|port| self.port = port).context("port takes a number"),
+        let known = name.replace(['-', '_'], "");
+        match known.as_str() {
+            "host" | "socket" => self.host.clone_from(&value),
+            "user" => self.user.clone_from(&value),
+            "password" => self.password = Some(value.clone()),
+            "port" => self.port = value.parse().context("port takes a number")?,
             "connecttimeout" => self.connect_timeout = seconds()?,
             "timeout" => self.timeout = Some(seconds()?),
             "sslrootcert" | "sslca" => {
@@ -115,7 +116,10 @@ impl Server {
                 "the address has an unknown option; hubcap knows sslmode, sslrootcert, host, socket, connect_timeout and timeout"
             ),
         }
-        self.options.push((name.to_owned(), value));
+        // The others are shown in their usual place, or in the password's case not at all.
+        if !["host", "socket", "user", "password", "port"].contains(&known.as_str()) {
+            self.options.push((name.to_owned(), value));
+        }
         Ok(())
     }
 

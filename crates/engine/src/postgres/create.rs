@@ -41,7 +41,7 @@ fn declare(kind: &Kind) -> (Kind, String) {
 }
 
 /// Other engines ignore the case of a plain name. Only in lower case does it go on working here without quotes.
-fn fold(name: &mut String) {
+fn fold(name: &mut str) {
     if name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
         name.make_ascii_lowercase();
     }
