@@ -49,6 +49,8 @@ fn main() {
         conformance::ALL.iter().chain([&simulation::CASES]).copied().flatten().map(|case| trial("mixed", MIXED, case)),
     );
     trials.extend(servers::mixed::CASES.iter().map(|case| trial("mixed", MIXED, case)));
+    let lanes: Case = ("ranges_and_lanes_spend_few_ids", servers::mixed::ranges_and_lanes_spend_few_ids);
+    trials.push(trial("mixed", &[Engine::POSTGRES, Engine::MARIADB, Engine::MYSQL], &lanes));
     trials.extend(examples::CASES.iter().map(|case| trial("examples", &[Engine::SQLITE], case)));
     trials.extend(samples::trials());
     libtest_mimic::run(&Arguments::from_args(), trials).exit();

@@ -109,3 +109,22 @@ fn what_another_engine_would_refuse_in_a_definition_is_listed(net: &mut Net) {
     postgres.sql("INSERT INTO u (id, d) VALUES (1, '2026-01-01')");
     converge(&[&postgres, &mariadb], "SELECT e FROM u", "2026-01-31");
 }
+
+/// Needs two MySQL servers, since a lane is a whole server's.
+pub fn ranges_and_lanes_spend_few_ids(net: &mut Net) {
+    const ROUNDS: u8 = 10;
+    let [a, b, c] = net.star("CREATE TABLE sale (id {auto32}, n INTEGER)", "", &[]);
+    let nodes = [&a, &b, &c];
+    let trade = || {
+        for node in nodes.iter().cycle().take(3 * usize::from(ROUNDS)) {
+            node.disconnect();
+            node.sql("INSERT INTO sale (n) VALUES (1), (2)");
+        }
+        settle(&nodes);
+        a.number("SELECT MAX(id) FROM sale")
+    };
+    trade();
+    let before = trade();
+    assert!(trade() - before <= 32 * (2 * i64::from(ROUNDS) + 1), "a sync makes no lane leap");
+    converge(&nodes, "SELECT COUNT(*) FROM sale", &(18 * ROUNDS).to_string());
+}
