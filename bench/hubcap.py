@@ -45,9 +45,11 @@ class Hubcap:
             database.drop()
 
 
-def run(*arguments: str) -> int:
+def run(*arguments: str, status: int = 0) -> int:
     """Returns the peak memory in kilobytes. GNU time measures it, since a child of ours would start from our own."""
     with tempfile.NamedTemporaryFile("r") as peak:
-        command = ["/usr/bin/time", "-f", "%M", "-o", peak.name, str(BINARY), *arguments]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        command = ["/usr/bin/time", "-q", "-f", "%M", "-o", peak.name, str(BINARY), *arguments]
+        done = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+        if done.returncode != status:
+            raise SystemExit(f"hubcap {' '.join(arguments)} ended with {done.returncode}\n{done.stderr}")
         return int(peak.read())

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from servers import Database, Pair, Server
+from shapes import Words
 from workload import Contender, Workload, schema
 
 
@@ -33,7 +34,7 @@ class MariadbDatabase(Database):
 
     def run(self, sql: str) -> str:
         setting = "SET GLOBAL innodb_flush_log_at_trx_commit = {};"
-        return self.admin(f"{setting.format(0)}{sql.rstrip(';')};{setting.format(1)}")
+        return self.admin(f"{setting.format(0)}{sql};{setting.format(1)}")
 
 
 class Binlog(Pair):
@@ -90,6 +91,14 @@ class Floor(Pair):
 class Mariadb(Server):
     name = "mariadb"
     database = MariadbDatabase
+    words = Words(
+        series="(SELECT seq AS n FROM seq_1_to_{count}) s",
+        random_text="hex(random_bytes(16))",
+        random_megabyte="(SELECT group_concat(random_bytes(1000) SEPARATOR '') FROM seq_1_to_1000)",
+        blob="longblob",
+        join="concat({}, {})".format,
+        trigger="CREATE TRIGGER on_{table} AFTER INSERT ON {table} FOR EACH ROW {statement};\n",
+    )
 
     def __init__(self) -> None:
         self.ports = ports()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from servers import Database, Pair, Server, execute, wait_until
+from shapes import Words
 from workload import Contender, Workload, schema
 
 
@@ -121,7 +122,8 @@ class Floor(PostgresPair):
                 ",".join(map(str, part)) for part in zip(*self.workload.net_quantities(phase), strict=True)
             )
             arrays = f"unnest('{{{quantities}}}'::int[], '{{{keys}}}'::bigint[]) v (qty, id)"
-            self.script = f"UPDATE sales SET qty = v.qty FROM {arrays} WHERE sales.id = v.id"
+            # Naming the indexed column spares the server a search for dead rows before each page split.
+            self.script = f"UPDATE sales SET qty = v.qty, product = product FROM {arrays} WHERE sales.id = v.id"
 
     def catch_up(self, phase: str) -> None:
         self.target.admin(self.script)
@@ -130,6 +132,15 @@ class Floor(PostgresPair):
 class Postgres(Server):
     name = "postgres"
     database = PostgresDatabase
+    words = Words(
+        series="generate_series(1, {count}) n",
+        random_text="md5(random()::text)",
+        random_megabyte="(SELECT string_agg(sha512(random()::text::bytea), '') FROM generate_series(1, 15625))",
+        blob="bytea",
+        join="{} || ({})".format,
+        trigger="CREATE FUNCTION on_{table}() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN {statement}; RETURN NULL; END';"
+        "CREATE TRIGGER on_{table} AFTER INSERT ON {table} FOR EACH ROW EXECUTE FUNCTION on_{table}();\n",
+    )
 
     def __init__(self) -> None:
         self.ports = ports()

@@ -8,6 +8,7 @@ from pathlib import Path
 import apsw
 
 from hubcap import Hubcap
+from shapes import Words
 from workload import CHECKSUM, Contender, Workload, schema
 
 
@@ -80,12 +81,23 @@ class Floor(Pair):
 
 class Sqlite:
     name = "sqlite"
+    words = Words(
+        series="(WITH RECURSIVE s (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM s WHERE n < {count}) SELECT n FROM s)",
+        random_text="hex(randomblob(16))",
+        random_megabyte="randomblob(1000000 + 0 * random())",
+        blob="blob",
+        join="{} || ({})".format,
+        trigger="CREATE TRIGGER on_{table} AFTER INSERT ON {table} BEGIN {statement}; END;\n",
+    )
 
     def __init__(self) -> None:
         self.peers: dict[str, Callable[[Workload, Path], Contender]] = {
             "session extension": SessionExtension,
             "floor": Floor,
         }
+
+    def empty(self, folder: Path, name: str) -> File:
+        return File(folder / f"{name}.db", with_table=False)
 
     def hubcap(self, workload: Workload, folder: Path) -> Hubcap:
         hub = File(folder / "hub.db", with_table=False)

@@ -11,15 +11,16 @@ from pathlib import Path
 from typing import Protocol
 
 import hubcap
+import wide
 from on_mariadb import Mariadb
 from on_postgres import Postgres
 from on_sqlite import Sqlite
 from servers import Server
+from shapes import SHAPES
 from workload import PHASES, Contender, Workload
 
 
-class Engine(Protocol):
-    name: str
+class Engine(wide.Engine, Protocol):
     peers: dict[str, Callable[[Workload, Path], Contender]]
 
     def hubcap(self, workload: Workload, folder: Path) -> hubcap.Hubcap: ...
@@ -95,10 +96,14 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=200_000)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--alone", action="store_true", help="time hubcap without its peers")
+    parser.add_argument("--wide", nargs="*", choices=SHAPES, help="time every command on these shapes, or on all")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the sizes of --wide")
     arguments = parser.parse_args()
-    workload = Workload(arguments.rows)
     for name in arguments.engine or ENGINES:
-        measure(ENGINES[name](), workload, arguments.repeats, arguments.alone)
+        if arguments.wide is None:
+            measure(ENGINES[name](), Workload(arguments.rows), arguments.repeats, arguments.alone)
+        else:
+            wide.measure(ENGINES[name](), arguments.wide, arguments.scale, scratch)
 
 
 if __name__ == "__main__":

@@ -79,6 +79,9 @@ class Server:
     database: type[Database]
     ports: list[str]
 
+    def empty(self, folder: Path, name: str) -> Database:
+        return self.database(self.ports[name in ("target", "third")], with_table=False)
+
     def hubcap(self, workload: Workload, folder: Path) -> Hubcap:
         source, target = (self.database(port) for port in self.ports[:2])
         return Hubcap(workload, folder, source, target, self.database(self.ports[0], with_table=False))

@@ -8,4 +8,4 @@ CREATE TABLE rpl_blob (
   part INTEGER NOT NULL,
   data {bytes} NOT NULL,
   PRIMARY KEY (holder, origin, session_number, part)
-){options};
+){options}{blobs_as_they_are};

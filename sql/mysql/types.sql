@@ -12,5 +12,8 @@ LONGBLOB;
 -- name: options
 ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
 
+-- name: blobs_as_they_are
+;
+
 -- name: now
 (TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000);

@@ -12,5 +12,9 @@ bytea;
 -- name: options
 ;
 
+-- name: blobs_as_they_are
+-- They are compressed already, and the server would try again.
+; ALTER TABLE rpl_blob ALTER data SET STORAGE EXTERNAL;
+
 -- name: now
 (date_part('epoch', clock_timestamp()) * 1000)::bigint;

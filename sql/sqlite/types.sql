@@ -12,5 +12,8 @@ BLOB;
 -- name: options
 ;
 
+-- name: blobs_as_they_are
+;
+
 -- name: now
 CAST((julianday('now') - 2440587.5) * 86400000 + 0.5 AS INTEGER);

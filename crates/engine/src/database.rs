@@ -70,7 +70,11 @@ pub struct Select<'a> {
     pub lock: Lock,
 }
 
-impl Select<'_> {
+impl<'a> Select<'a> {
+    pub fn all(table: &'a Table, columns: &'a [usize]) -> Self {
+        Self { table, columns, filter: Filter::All, lock: Lock::None }
+    }
+
     /// Whether the filter has values that a server might refuse to compare, such as an emoji with Latin-1 text.
     pub fn may_be_refused(&self) -> bool {
         let Filter::In(columns, tuples) = self.filter else { return false };
@@ -164,8 +168,13 @@ pub trait Database {
     /// After an error, roll back to a savepoint: some rows may have been written.
     fn write(&mut self, writes: &[Write<'_>]) -> Result<usize>;
 
-    /// Deletes exactly the entries that this [`Transaction::Snapshot`] sees.
-    fn clear_log(&mut self, log: &Table) -> Result<()>;
+    /// Streams and deletes exactly the entries that this [`Transaction::Snapshot`] sees, in order if the log has one.
+    fn drain_log(&mut self, log: &Table, sink: RowSink<'_>) -> Result<()>;
+
+    /// Outside a transaction, after many entries were cleared.
+    fn reclaim_log(&mut self, _log: &Table) -> Result<()> {
+        Ok(())
+    }
 
     /// Until [`Database::end_apply`], this connection's writes are not captured and wait only briefly for locks. The
     /// application's triggers run, but what they do to the replicated columns of `tables` does not last.

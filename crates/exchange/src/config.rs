@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 use hubcap_capture::TableConfig;
 use hubcap_capture::sql::quote_table;
-use hubcap_engine::{Catalogue, Database, Filter, Lock, Row, Select};
+use hubcap_engine::{Catalogue, Database, Row, Select};
 use hubcap_model::{Value, find_name};
 use itertools::Itertools;
 
@@ -25,8 +25,8 @@ const FIELD_COLUMNS: [(&str, &str); 3] =
 fn rows(db: &mut dyn Database, catalogue: &Catalogue, name: &str, wanted: &[(&str, &str)]) -> Result<Vec<Row>> {
     let Some(table) = catalogue.own_table(name) else { return Ok(Vec::new()) };
     let places = wanted.iter().map(|(name, _)| table.column_named(name)).collect_vec();
-    let (columns, mut rows) = ((0..table.columns.len()).collect_vec(), Vec::new());
-    db.select(&Select { table, columns: &columns, filter: Filter::All, lock: Lock::None }, &mut |row| {
+    let mut rows = Vec::new();
+    db.select(&Select::all(table, &table.all_columns()), &mut |row| {
         rows.push(places.iter().map(|place| place.map_or(Value::Null, |at| row[at].clone())).collect());
         Ok(())
     })?;

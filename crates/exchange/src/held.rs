@@ -201,7 +201,7 @@ impl Waiting {
     }
 
     pub fn push(&mut self, table: usize, key: Key, step: Step) {
-        self.tables[table].entry(key).or_default().push(step);
+        self.tables[table].entry(key).or_insert_with(|| Vec::with_capacity(1)).push(step);
     }
 
     /// The keys of `table` that have a step which passes `test`, in order.

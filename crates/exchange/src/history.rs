@@ -14,12 +14,9 @@ use crate::job::Job;
 use crate::schema::Schema;
 use crate::shelf::{self, Shelf, Span};
 
-/// Blobs are loaded together until they reach either of these.
-const LOAD_ROWS: usize = 8192;
+/// Blobs are loaded together until they reach the size of a full one, or this number.
 const LOAD_BLOBS: usize = 512;
-const LOAD_BYTES: usize = 1 << 20;
-
-const CACHE_BYTES: usize = 24 << 20;
+const CACHE_WEIGHT: usize = 16 << 20;
 
 #[derive(Clone)]
 pub struct Recorded {
@@ -49,10 +46,6 @@ impl Source {
 
     fn id(&self) -> (SessionId, u32) {
         (self.session.id, self.entry().parts.start)
-    }
-
-    fn bytes(&self) -> usize {
-        self.entry().parts.clone().map(|part| self.session.parts[part as usize - 1].bytes).sum()
     }
 }
 
@@ -145,10 +138,10 @@ impl Stream<'_> {
 }
 
 fn next_load<'a>(sources: &mut &'a [Source]) -> &'a [Source] {
-    let (mut rows, mut bytes) = (0, 0);
+    let (mut rows, mut weight) = (0, 0);
     let fitting = sources.iter().take(LOAD_BLOBS).take_while(|source| {
-        (rows, bytes) = (rows + source.entry().rows, bytes + source.bytes());
-        rows <= LOAD_ROWS && bytes <= LOAD_BYTES
+        (rows, weight) = (rows + source.entry().rows, weight + source.entry().weight);
+        rows <= blob::MAX_ROWS && weight <= blob::TARGET_WEIGHT
     });
     let count = fitting.count().max(1);
     sources.split_off(..count).unwrap_or_default()
@@ -177,7 +170,7 @@ impl Reader {
             Ok((session.tables[*table].layout.clone(), places.to_vec(), bytes, session.id.number, session.node.clone()))
         });
         let blobs = blobs.collect::<Result<Vec<_>>>()?;
-        Ok(Job::start(sources.iter().map(|source| source.entry().rows).sum(), move || {
+        Ok(Job::start(sources.iter().map(|source| source.entry().weight).sum(), move || {
             let decoded = blobs.into_iter().map(|(layout, places, bytes, number, node)| {
                 blob::decode(&layout, &places, &bytes)
                     .with_context(|| format!("session {number} of {node} is malformed"))
@@ -225,10 +218,9 @@ impl Reader {
     }
 
     fn keep(&mut self, source: &Source, changes: Vec<Change>) {
-        let weight = |change: &Change| size_of::<Change>() + size_of_val(change.cells.as_slice()) + change.size();
-        let bytes = changes.iter().map(weight).sum();
+        let bytes = source.entry().weight;
         self.cached_bytes += bytes;
-        while self.cached_bytes > CACHE_BYTES
+        while self.cached_bytes > CACHE_WEIGHT
             && let Some((oldest, bytes)) = self.cached.pop_front()
         {
             self.cache.remove(&oldest);

@@ -2,8 +2,8 @@
 
 use std::thread::JoinHandle;
 
-/// A thread costs more than this many rows do.
-const WORTH_A_THREAD: usize = 1000;
+/// A thread costs more than changes of this weight do.
+const WORTH_A_THREAD: usize = 200_000;
 
 pub enum Job<T> {
     Done(T),
@@ -11,8 +11,8 @@ pub enum Job<T> {
 }
 
 impl<T: Send + 'static> Job<T> {
-    pub fn start(rows: usize, work: impl FnOnce() -> T + Send + 'static) -> Self {
-        if rows < WORTH_A_THREAD { Self::Done(work()) } else { Self::Running(std::thread::spawn(work)) }
+    pub fn start(weight: usize, work: impl FnOnce() -> T + Send + 'static) -> Self {
+        if weight < WORTH_A_THREAD { Self::Done(work()) } else { Self::Running(std::thread::spawn(work)) }
     }
 
     pub fn finish(self) -> T {

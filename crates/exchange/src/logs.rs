@@ -12,27 +12,28 @@ use itertools::Itertools;
 
 use crate::store::Columns;
 
-pub fn read(db: &mut dyn Database, log: &Log, mut found: impl FnMut(Logged) -> Result<()>) -> Result<()> {
-    let columns = (0..log.table.columns.len()).collect_vec();
-    let select = Select { table: &log.table, columns: &columns, filter: Filter::All, lock: Lock::None };
-    db.select(&select, &mut |row| log.read(row, &mut found))
+/// Reads the log and clears it.
+pub fn drain(db: &mut dyn Database, log: &Log, mut found: impl FnMut(Logged) -> Result<()>) -> Result<()> {
+    db.drain_log(&log.table, &mut |row| log.read(row, &mut found))
 }
 
 /// What has been logged since the last pack.
 pub fn pending(db: &mut dyn Database, log: &Log) -> Result<HashMap<Key, Trail>> {
     let mut trails = HashMap::<Key, Trail>::new();
-    read(db, log, |logged| {
-        if let Logged::Row(key, trail) = logged {
-            trails.entry(key).or_default().extend(trail);
-        }
-        Ok(())
+    db.select(&Select::all(&log.table, &log.table.all_columns()), &mut |row| {
+        log.read(row, |logged| {
+            if let Logged::Row(key, trail) = logged {
+                trails.entry(key).or_default().extend(trail);
+            }
+            Ok(())
+        })
     })?;
     Ok(trails)
 }
 
 /// What has been logged of one key.
 pub fn trail_of(db: &mut dyn Database, log: &Log, key: &Key) -> Result<Trail> {
-    let (columns, mut trail) = ((0..log.table.columns.len()).collect_vec(), Trail::default());
+    let (columns, mut trail) = (log.table.all_columns(), Trail::default());
     let [current, previous] = [2, 2 + key.len()].map(|first| (first..first + key.len()).collect_vec());
     let mut entries = Vec::new();
     for by in [previous, current] {
@@ -71,7 +72,7 @@ pub fn with_entries(db: &mut dyn Database, logs: &[Log]) -> Result<Vec<bool>> {
 /// `entries` come from [`Log::entry`].
 pub fn append(db: &mut dyn Database, log: &Log, entries: &[Row]) -> Result<()> {
     if !entries.is_empty() {
-        let (columns, values) = ((0..log.table.columns.len()).collect_vec(), entries.iter().flatten().collect_vec());
+        let (columns, values) = (log.table.all_columns(), entries.iter().flatten().collect_vec());
         db.write(&[Write {
             table: &log.table,
             verb: Verb::Insert,

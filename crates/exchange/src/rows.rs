@@ -159,8 +159,7 @@ pub fn matching(
 }
 
 pub fn for_each_key(db: &mut dyn Database, table: &Replicated, mut found: impl FnMut(Key) -> Result<()>) -> Result<()> {
-    let select = Select { table: &table.table, columns: &table.key, filter: Filter::All, lock: Lock::None };
-    db.select(&select, &mut |row| found(Key::take(row)))
+    db.select(&Select::all(&table.table, &table.key), &mut |row| found(Key::take(row)))
 }
 
 pub fn count(db: &mut dyn Database, table: &Table) -> Result<usize> {

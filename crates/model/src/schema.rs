@@ -251,6 +251,10 @@ impl Table {
         find_name(self.columns.iter().map(|column| column.name.as_str()), name)
     }
 
+    pub fn all_columns(&self) -> Vec<usize> {
+        (0..self.columns.len()).collect()
+    }
+
     pub fn add_trigger(&mut self, trigger: Trigger) {
         self.untranslated.push(format!("the trigger {}", trigger.name));
         self.triggers.push(trigger);
@@ -258,6 +262,14 @@ impl Table {
 
     pub fn has(&self, wanted: Trait) -> bool {
         self.traits.contains(&wanted)
+    }
+
+    /// Whether a plain index starts with `columns`, in any order.
+    pub fn is_indexed_by(&self, columns: &[usize]) -> bool {
+        let leads = |index: &Index| {
+            index.columns().take(columns.len()).filter(|at| columns.contains(at)).count() == columns.len()
+        };
+        self.indexes.iter().any(|index| !index.computed && leads(index))
     }
 
     /// The name without its schema.

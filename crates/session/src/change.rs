@@ -79,7 +79,10 @@ impl Change {
         }
     }
 
-    pub fn size(&self) -> usize {
-        self.key.iter().chain(self.cells.iter().map(|cell| &cell.value)).map(Value::size).sum()
+    /// About what the change takes in memory.
+    pub fn weight(&self) -> usize {
+        const OF_A_VALUE: usize = 48;
+        let values = self.key.iter().chain(self.cells.iter().map(|cell| &cell.value));
+        values.map(|value| OF_A_VALUE + value.size()).sum::<usize>() + OF_A_VALUE
     }
 }

@@ -85,6 +85,8 @@ pub struct Definition {
 pub struct BlobEntry {
     pub rows: usize,
     pub rekeys: usize,
+    /// The sum of [`crate::Change::weight`].
+    pub weight: usize,
     pub first: Key,
     pub last: Key,
     pub parts: Range<u32>,

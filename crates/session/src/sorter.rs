@@ -1,5 +1,6 @@
 //! Folds log entries to one trail per key, in key order and in bounded memory.
 
+use std::cmp::Ordering;
 use std::fs::File;
 use std::io::{BufReader, BufWriter, Seek};
 
@@ -13,53 +14,74 @@ use crate::{Trail, codec};
 
 type Entry = (Key, Trail);
 
+/// Entries go to a temporary file once they take about this much memory.
+const BUDGET: usize = 20 << 20;
+
 pub struct TrailSorter {
-    entries: IndexMap<Key, Trail, foldhash::fast::RandomState>,
-    capacity: usize,
+    /// Entries whose key was above all before them, which need no hashing and no sorting. They are older than `others`.
+    ascending: Vec<Entry>,
+    others: IndexMap<Key, Trail, foldhash::fast::RandomState>,
+    bytes: usize,
+    budget: usize,
     /// Sorted runs in unnamed temporary files, oldest first, each with its length.
     runs: Vec<(usize, File)>,
 }
 
 impl Default for TrailSorter {
     fn default() -> Self {
-        // Just what a hash table of 2^18 buckets holds.
-        Self::with_capacity(7 << 15)
+        Self::with_budget(BUDGET)
     }
 }
 
 impl TrailSorter {
-    fn with_capacity(capacity: usize) -> Self {
-        Self { entries: IndexMap::default(), capacity, runs: Vec::new() }
+    fn with_budget(budget: usize) -> Self {
+        // Memory that is never touched costs nothing, whereas growing would touch it twice.
+        let ascending = Vec::with_capacity(budget / size_of::<Entry>() + 1);
+        Self { ascending, others: IndexMap::default(), bytes: 0, budget, runs: Vec::new() }
     }
 
     /// Entries of one key must come in the order in which they were logged.
     pub fn push(&mut self, key: Key, trail: Trail) -> Result<()> {
-        match self.entries.entry(key) {
-            Occupied(known) => known.into_mut().extend(trail),
-            Vacant(new) => _ = new.insert(trail),
+        let on_heap =
+            if key.as_int().is_some() { 0 } else { key.iter().map(|value| value.size() + size_of_val(value)).sum() };
+        match self.ascending.last_mut().map(|last| (key.cmp(&last.0), last)) {
+            None | Some((Ordering::Greater, _)) => {
+                self.bytes += size_of::<Entry>() + on_heap;
+                self.ascending.push((key, trail));
+            }
+            Some((Ordering::Equal, last)) => last.1.extend(trail),
+            Some((Ordering::Less, _)) => match self.others.entry(key) {
+                Occupied(known) => known.into_mut().extend(trail),
+                Vacant(new) => {
+                    self.bytes += 2 * size_of::<Entry>() + on_heap;
+                    new.insert(trail);
+                }
+            },
         }
-        if self.entries.len() >= self.capacity {
+        if self.bytes >= self.budget {
             self.spill().context("cannot write a temporary file; free some space or set TMPDIR")?;
         }
         Ok(())
     }
 
-    fn take_sorted(&mut self) -> impl Iterator<Item = Entry> + use<> {
-        std::mem::take(&mut self.entries).sorted_unstable_by(|a, _, b, _| a.cmp(b))
-    }
-
     fn spill(&mut self) -> Result<()> {
-        let (mut out, length) = (BufWriter::new(tempfile::tempfile()?), self.entries.len());
-        self.take_sorted().try_for_each(|entry| codec::write_to(&entry, &mut out))?;
+        let (mut out, mut length) = (BufWriter::with_capacity(1 << 16, tempfile::tempfile()?), 0);
+        self.others.sort_unstable_keys();
+        for entry in fold(self.ascending.drain(..), self.others.drain(..)) {
+            codec::write_to(&entry, &mut out)?;
+            length += 1;
+        }
         let mut file = out.into_inner()?;
         file.rewind()?;
         self.runs.push((length, file));
+        self.bytes = 0;
         Ok(())
     }
 
     #[expect(clippy::result_large_err, reason = "`coalesce` hands two entries back as its `Err`")]
     pub fn finish(mut self) -> Box<dyn Iterator<Item = Result<Entry>>> {
-        let newest = Box::new(self.take_sorted().map(Ok));
+        self.others.sort_unstable_keys();
+        let newest = Box::new(fold(self.ascending, self.others).map(Ok));
         if self.runs.is_empty() {
             return newest;
         }
@@ -82,14 +104,28 @@ impl TrailSorter {
     }
 }
 
+/// Merges two runs that are each in key order.
+fn fold(older: impl IntoIterator<Item = Entry>, newer: impl IntoIterator<Item = Entry>) -> impl Iterator<Item = Entry> {
+    older.into_iter().merge_join_by(newer, |a, b| a.0.cmp(&b.0)).map(|found| {
+        found.reduce(|(key, mut trail), (_, later)| {
+            trail.extend(later);
+            (key, trail)
+        })
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::Op;
 
     #[test]
-    fn spilled_runs_keep_each_keys_order() {
-        let mut sorter = TrailSorter::with_capacity(8);
+    fn each_keys_order_is_kept_in_memory_and_across_files() {
+        [1000, 20_000, BUDGET].into_iter().for_each(keeps_each_keys_order);
+    }
+
+    fn keeps_each_keys_order(budget: usize) {
+        let mut sorter = TrailSorter::with_budget(budget);
         for round in 0..2 {
             for key in (0..100).map(|at| at * 37 % 100) {
                 let entry = if key % 2 == round { Trail::present } else { Trail::inserted };

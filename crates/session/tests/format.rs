@@ -16,6 +16,12 @@ fn layout() -> Layout {
     Layout { table: "t".into(), key: vec!["k".into()], fields }
 }
 
+fn encode(changes: &[Change]) -> Vec<u8> {
+    let mut writer = blob::Writer::new(&layout());
+    changes.iter().for_each(|change| writer.push(change));
+    writer.finish().unwrap()
+}
+
 fn random_value(rng: &mut StdRng) -> Value {
     let digits = |rng: &mut StdRng, form: &str| -> String {
         form.chars()
@@ -65,7 +71,7 @@ fn random_changes(rng: &mut StdRng) -> Vec<Change> {
 fn any_changes_survive_a_blob() {
     for seed in 0..300 {
         let changes = random_changes(&mut StdRng::seed_from_u64(seed));
-        let bytes = blob::encode(&layout(), &changes).unwrap();
+        let bytes = encode(&changes);
         assert_eq!(blob::decode(&layout(), &PLACES, &bytes).unwrap(), changes, "seed {seed}");
     }
 }
@@ -74,7 +80,7 @@ fn any_changes_survive_a_blob() {
 fn a_cut_blob_is_refused_and_a_garbled_one_never_panics() {
     for seed in 0..300 {
         let mut rng = StdRng::seed_from_u64(seed);
-        let mut plain = codec::decompress(&blob::encode(&layout(), &random_changes(&mut rng)).unwrap()).unwrap();
+        let mut plain = codec::decompress(&encode(&random_changes(&mut rng))).unwrap();
         let decode = |plain: &[u8]| blob::decode(&layout(), &PLACES, &codec::compress([plain]).unwrap());
         let at = rng.random_range(0..plain.len());
         assert!(decode(&plain[..at]).is_err(), "seed {seed}");
@@ -110,8 +116,9 @@ fn the_golden_file_reads_as_it_always_has() {
     let table = Table { name: "t".into(), columns: vec![column], primary_key: vec![0], ..Table::default() };
     let definition =
         Definition { dialect: Dialect::Postgres, table, all_fields: true, natural_keys: false, document: None };
-    let blobs = vec![BlobEntry { rows: changes.len(), rekeys: 1, first: 0.into(), last: 7.into(), parts: 1..2 }];
-    let parts = [blob::encode(&layout(), &changes).unwrap(), Note::encode(&notes).unwrap()];
+    let blobs =
+        vec![BlobEntry { rows: changes.len(), rekeys: 1, weight: 1800, first: 0.into(), last: 7.into(), parts: 1..2 }];
+    let parts = [encode(&changes), Note::encode(&notes).unwrap()];
     let header = Header {
         network: 77,
         id: SessionId { origin: Origin(5), number: 1 },

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use hubcap_capture::Replicated;
 use hubcap_capture::mysql::{quote, stored_columns};
 use hubcap_capture::sql::column_list;
-use hubcap_model::{Dialect, Value};
+use hubcap_model::{Dialect, Kind, Value};
 use itertools::Itertools;
 
 use super::connection::{Connection, Statement};
@@ -15,6 +15,7 @@ use crate::{Catalogue, DbError, ErrorKind, Verb, Write};
 
 const STATEMENT_BYTES: usize = 256 << 10;
 
+const VALUES_PER_INSERT: usize = 2048;
 /// Each row of an update goes through a CASE with a branch for every row.
 const ROWS_PER_UPDATE: usize = 100;
 
@@ -83,7 +84,7 @@ fn write_rows(connection: &mut Connection, applying: Option<&Applying>, write: &
     let replicated = applying.and_then(|applying| applying.tables.get(&write.table.name));
     let guarded = applying.filter(|applying| applying.has_guards).zip(replicated);
     let most = match write.verb {
-        Verb::Insert => usize::MAX,
+        Verb::Insert => (VALUES_PER_INSERT / (write.key.len() + write.columns.len())).max(1),
         Verb::Update if write.columns.iter().any(|at| write.key.contains(at)) => 1,
         Verb::Update => ROWS_PER_UPDATE,
         Verb::Delete => TUPLES_PER_STATEMENT,
@@ -106,9 +107,9 @@ fn write_rows(connection: &mut Connection, applying: Option<&Applying>, write: &
                 Statement::from(format!("SELECT COUNT(*) FROM {}{} WHERE ", quote(&write.table.name), by_key(write)));
             push_any(&mut lock, write.table, write.key, rows, false)?;
             lock.sql += " FOR UPDATE NOWAIT";
-            connection.execute(&lock)?;
+            connection.execute(lock)?;
         }
-        written += connection.execute(&statement(write, rows, replicated)?)?;
+        written += connection.execute(statement(write, rows, replicated, rows.len() == most)?)?;
         guarded.map_or(Ok(()), |(applying, _)| applying.undo(connection))?;
     }
     Ok(written)
@@ -120,13 +121,20 @@ fn by_key(write: &Write<'_>) -> String {
     index.map(|index| format!(" FORCE INDEX ({})", quote(&index.name))).unwrap_or_default()
 }
 
-fn statement(write: &Write<'_>, rows: &[&[&Value]], replicated: Option<&Replicated>) -> Result<Statement> {
+fn statement(
+    write: &Write<'_>,
+    rows: &[&[&Value]],
+    replicated: Option<&Replicated>,
+    is_full: bool,
+) -> Result<Statement> {
     let (table, name) = (write.table, quote(&write.table.name));
     let all = || write.key.iter().chain(write.columns).copied();
     let mut statement = Statement::default();
     match write.verb {
         Verb::Insert => {
             statement.sql = format!("INSERT INTO {name} ({}) VALUES ", column_list(Dialect::Mysql, table, all(), ""));
+            // NULL and a blob have different placeholders, so statements with blobs would not be alike.
+            statement.is_reused = is_full && !all().any(|at| matches!(table.columns[at].kind, Kind::Blob { .. }));
             for row in rows {
                 for (nth, (at, value)) in all().zip(*row).enumerate() {
                     statement.sql.push(if nth == 0 { '(' } else { ',' });

@@ -29,12 +29,15 @@ pub struct Connection {
 #[derive(Default)]
 pub struct Statement {
     pub sql: String,
-    large: Vec<Vec<u8>>,
+    parameters: Vec<mysql::Value>,
+    parameter_bytes: usize,
+    /// Every value is a parameter, so that the server parses one text for many statements.
+    pub is_reused: bool,
 }
 
 impl From<String> for Statement {
     fn from(sql: String) -> Self {
-        Self { sql, large: Vec::new() }
+        Self { sql, ..Self::default() }
     }
 }
 
@@ -42,13 +45,11 @@ impl Statement {
     /// Text and blobs from `large` bytes up are sent as they are, and not in hex or escaped.
     pub fn push(&mut self, value: &Value, large: usize) {
         match value {
+            _ if self.is_reused => self.push_parameter(value),
             Value::Int(number) => self.sql.push_str(itoa::Buffer::new().format(*number)),
             // Without an exponent it would be a decimal.
             Value::Real(number) => _ = write!(self.sql, "{number:e}"),
-            Value::Text(bytes) | Value::Blob(bytes) if bytes.len() >= large => {
-                self.sql.push_str(if matches!(value, Value::Blob(_)) { "CAST(? AS BINARY)" } else { "?" });
-                self.large.push(bytes.to_vec());
-            }
+            Value::Text(bytes) | Value::Blob(bytes) if bytes.len() >= large => self.push_parameter(value),
             Value::Text(bytes) if !bytes.iter().any(|byte| matches!(byte, b'\'' | b'\\')) => {
                 self.sql.extend(["'", &String::from_utf8_lossy(bytes), "'"]);
             }
@@ -56,8 +57,21 @@ impl Statement {
         }
     }
 
-    pub fn bytes(&self) -> usize {
-        self.sql.len() + self.large.iter().map(Vec::len).sum::<usize>()
+    fn push_parameter(&mut self, value: &Value) {
+        self.sql.push_str(if matches!(value, Value::Blob(_)) { "CAST(? AS BINARY)" } else { "?" });
+        self.parameter_bytes += value.size() + 8;
+        self.parameters.push(match value {
+            Value::Null => mysql::Value::NULL,
+            Value::Int(number) => number.into(),
+            Value::Real(number) => number.into(),
+            // A BIT column would take digits for its bytes.
+            Value::Decimal(digits) => digits.parse::<u64>().map_or_else(|_| digits.as_bytes().into(), Into::into),
+            Value::Text(bytes) | Value::Blob(bytes) => bytes.to_vec().into(),
+        });
+    }
+
+    fn bytes(&self) -> usize {
+        self.sql.len() + self.parameter_bytes
     }
 }
 
@@ -97,7 +111,7 @@ impl Connection {
     }
 
     pub fn run(&mut self, sql: &str) -> Result<()> {
-        self.execute(&sql.to_owned().into()).map(|_| ())
+        self.execute(sql.to_owned().into()).map(|_| ())
     }
 
     pub fn query(&mut self, sql: &str, parameters: &[Value]) -> Result<Vec<Row>> {
@@ -112,7 +126,7 @@ impl Connection {
             });
         }
         let mut rows = Vec::new();
-        self.stream(&statement, &mut |row| {
+        self.stream(statement, &mut |row| {
             rows.push(row.iter_mut().map(std::mem::take).collect());
             Ok(())
         })?;
@@ -120,11 +134,11 @@ impl Connection {
     }
 
     /// Returns how many rows the statement met.
-    pub fn execute(&mut self, statement: &Statement) -> Result<usize> {
+    pub fn execute(&mut self, statement: Statement) -> Result<usize> {
         self.stream(statement, &mut |_| Ok(()))
     }
 
-    pub fn stream(&mut self, statement: &Statement, sink: RowSink<'_>) -> Result<usize> {
+    pub fn stream(&mut self, statement: Statement, sink: RowSink<'_>) -> Result<usize> {
         if self.is_broken {
             bail!(DbError::new(ErrorKind::Unreachable, "the connection is lost"));
         }
@@ -134,11 +148,11 @@ impl Connection {
                 format!("{} bytes are more than the server's max_allowed_packet; raise that", statement.bytes());
             bail!(DbError::new(ErrorKind::Refused, message));
         }
-        let done = if statement.large.is_empty() {
+        let done = if statement.parameters.is_empty() {
             self.conn.query_iter(&statement.sql).classify().and_then(|results| drain(results, sink))
         } else {
             self.conn
-                .exec_iter(&statement.sql, statement.large.clone())
+                .exec_iter(&statement.sql, statement.parameters)
                 .classify()
                 .and_then(|results| drain(results, sink))
         };

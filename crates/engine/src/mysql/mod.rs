@@ -113,14 +113,16 @@ impl Database for Mysql {
 
     /// A DELETE sees past the snapshot, and a range would also lock entries that an open transaction owns. So entries go
     /// by their exact numbers, and by range only where those leave no gap.
-    fn clear_log(&mut self, log: &Table) -> Result<()> {
-        let mut runs: Vec<(i64, i64)> = Vec::new();
-        self.connection.stream(&format!("SELECT seq FROM {} ORDER BY seq", log.name).into(), &mut |row| {
-            match (runs.last_mut(), row[0].as_int().unwrap_or_default()) {
+    fn drain_log(&mut self, log: &Table, sink: RowSink<'_>) -> Result<()> {
+        let (mut numbered, mut runs) = (log.clone(), Vec::<(i64, i64)>::new());
+        numbered.columns.push(Column { name: "seq".to_owned(), kind: Kind::BIGINT, ..Column::default() });
+        self.select(&Select::all(&numbered, &numbered.all_columns()), &mut |row| {
+            let (entry, seq) = row.split_at_mut(log.columns.len());
+            match (runs.last_mut(), seq[0].as_int().unwrap_or_default()) {
                 (Some((_, last)), seq) if *last + 1 == seq => *last = seq,
                 (_, seq) => runs.push((seq, seq)),
             }
-            Ok(())
+            sink(entry)
         })?;
         let (long, short): (Vec<_>, Vec<_>) = runs.into_iter().partition(|(first, last)| last - first > 100);
         for (first, last) in &long {

@@ -83,7 +83,15 @@ pub fn push_any(
     tuples: &[&[&Value]],
     exactly: bool,
 ) -> Result<()> {
-    if let [at] = *columns
+    let is_next = |pair: &[&[&Value]]| {
+        pair[0][0].as_int().and_then(|id| id.checked_add(1)).is_some_and(|id| pair[1][0].as_int() == Some(id))
+    };
+    if let ([at], [first, _, .., last]) = (columns, tuples)
+        && table.columns[*at].kind.int_range().is_some()
+        && tuples.windows(2).all(is_next)
+    {
+        statement.sql += &format!("({} BETWEEN {} AND {}", quote(&table.columns[*at].name), first[0], last[0]);
+    } else if let [at] = *columns
         && !(exactly && matches!(table.columns[at].kind, Kind::Text { .. }))
     {
         statement.sql += &format!("{} IN (", quote(&table.columns[at].name));
@@ -150,7 +158,7 @@ pub fn select(connection: &mut Connection, select: &Select<'_>, sink: RowSink<'_
             }
             sink(row)
         };
-        connection.stream(&statement, &mut finish).map(|_| ())
+        connection.stream(statement, &mut finish).map(|_| ())
     };
     match select.filter {
         Filter::All => run(head.into()),

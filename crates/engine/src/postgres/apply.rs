@@ -13,11 +13,12 @@ use tokio_postgres::types::Type;
 
 use super::connection::Connection;
 use super::errors::Classify;
-use super::values::{Parameter, cast_type, print};
+use super::values::{Parameter, cast_type, print, unnest};
 use crate::{Verb, Write};
 
 /// The server takes in one piece while the next is made.
 const PIECE_BYTES: usize = 64 << 10;
+const BULK_ROWS: usize = 4000;
 
 pub fn write(connection: &Connection, writes: &[Write<'_>]) -> Result<usize> {
     if let [write @ Write { verb: Verb::Insert, .. }] = writes {
@@ -66,8 +67,12 @@ fn copy_field(value: &Value, out: &mut Vec<u8>) {
         return out.extend(b"\\N");
     }
     let start = out.len();
+    if matches!(value, Value::Blob(_)) {
+        out.push(b'\\');
+    }
     print(value, out);
-    if out[start..].iter().any(|byte| *byte == b'\\' || *byte < b' ') {
+    if matches!(value, Value::Text(text) if text.iter().fold(false, |found, byte| found | (*byte == b'\\') | (*byte < b' ')))
+    {
         for byte in out.split_off(start) {
             match byte {
                 b'\\' => out.extend(b"\\\\"),
@@ -95,20 +100,21 @@ fn statement<'a>(write: &Write<'a>, arrays: &mut Vec<(Vec<Parameter<'a>>, Type)>
         arrays.push((values_of(nth).map(Parameter).collect(), array));
         values.push(format!("v.c{nth}{cast}"));
     }
-    let source = format!(
-        "unnest({}) v ({})",
-        (first..first + columns.len()).map(|nth| format!("${nth}")).format(", "),
-        (0..columns.len()).map(|nth| format!("c{nth}")).format(", ")
-    );
+    let bounds = |nth: usize| match values_of(nth).map(Value::as_int).minmax().into_option() {
+        Some((Some(low), Some(high))) if columns[nth].kind.int_range().is_some() => Some((low, high)),
+        _ => None,
+    };
+    let count = write.rows().len();
+    let dense = bounds(0).filter(|(low, high)| write.key.len() == 1 && high.abs_diff(*low) < 4 * count as u64);
+    let is_seek = write.verb != Verb::Insert && dense.is_none() && table.is_indexed_by(write.key);
+    let source = unnest((first..first + columns.len()).map(|nth| format!("${nth}")), is_seek);
     let names = columns.iter().map(|column| quote(&column.name)).collect_vec();
     let exactly_key = (0..write.key.len()).map(|nth| {
         let (name, equal) = (&names[nth], format!("t.{} = {}", names[nth], values[nth]));
-        match (&columns[nth].kind, values_of(nth).map(Value::as_int).minmax().into_option()) {
+        match (&columns[nth].kind, dense) {
             (Kind::Text { padded: false, .. }, _) => format!("{equal} AND t.{name}::text COLLATE \"C\" = v.c{nth}"),
             // The bounds keep a hash join from reading the whole table.
-            (Kind::Int { .. }, Some((Some(low), Some(high)))) => {
-                format!("{equal} AND t.{name} BETWEEN {low} AND {high}")
-            }
+            (_, Some((low, high))) => format!("{equal} AND t.{name} BETWEEN {low} AND {high}"),
             _ => equal,
         }
     });
@@ -124,8 +130,23 @@ fn statement<'a>(write: &Write<'a>, arrays: &mut Vec<(Vec<Parameter<'a>>, Type)>
         }
         Verb::Update => {
             let set = names.iter().zip(&values).skip(write.key.len()).map(|(name, value)| format!("{name} = {value}"));
-            format!("UPDATE {target} SET {} FROM {source} WHERE {exactly_key}", set.format(", "))
+            let kept = restated(write).into_iter().map(|at| format!("{0} = t.{0}", quote(&table.columns[at].name)));
+            format!("UPDATE {target} SET {} FROM {source} WHERE {exactly_key}", set.chain(kept).format(", "))
         }
         Verb::Delete => format!("DELETE FROM {target} USING {source} WHERE {exactly_key}"),
     }
+}
+
+/// Indexed columns to assign their own values. Before it splits a page of an index that an UPDATE does not name, the
+/// server searches it for dead rows. In a bulk update it finds none, and that doubles the time. Naming a column would
+/// fire the application's `UPDATE OF` triggers, so this is only for tables that have none.
+fn restated(write: &Write<'_>) -> Vec<usize> {
+    let table = write.table;
+    if write.rows().len() < BULK_ROWS || !table.triggers.is_empty() {
+        return Vec::new();
+    }
+    let is_assignable = |at: &usize| !(table.columns[*at].generated || table.columns[*at].auto_numbered);
+    let unnamed =
+        table.indexes.iter().filter(|index| !index.unique && index.columns().all(|at| !write.columns.contains(&at)));
+    unnamed.filter_map(|index| index.columns().find(is_assignable)).unique().collect()
 }

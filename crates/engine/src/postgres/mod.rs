@@ -162,8 +162,14 @@ impl Database for Postgres {
         apply::write(&self.connection, writes)
     }
 
-    fn clear_log(&mut self, log: &Table) -> Result<()> {
-        self.run(&format!("DELETE FROM {}", quote_table(log)))
+    fn drain_log(&mut self, log: &Table, sink: RowSink<'_>) -> Result<()> {
+        let statement = |columns: String| format!("DELETE FROM {} RETURNING {columns}", quote_table(log));
+        values::copy_out(&self.connection, log, &log.all_columns(), statement, sink)
+    }
+
+    /// Dead entries would be read again by every look at the log, until autovacuum came by.
+    fn reclaim_log(&mut self, log: &Table) -> Result<()> {
+        self.run(&format!("VACUUM (SKIP_LOCKED) {}", quote_table(log)))
     }
 
     /// Keys are checked after each statement, so that a refusal can be traced to its row.
@@ -200,8 +206,7 @@ impl Database for Postgres {
 
     fn log_statements(&self, log: &Log, existing: Option<&Table>) -> Vec<String> {
         // Without its size, so that the application can widen the column.
-        let declare =
-            |column: &Column| format!("{} {}", column.name, column.unsized_type.as_ref().unwrap_or(&column.native));
+        let declare = |column: &Column| format!("{} {}", column.name, values::cast_type(column));
         let name = quote_table(&log.table);
         // Under a publication of all tables, one without a key would refuse our DELETE.
         let create = |columns: Vec<String>| {

@@ -19,7 +19,7 @@ use bytes::BytesMut;
 use futures_util::TryStreamExt;
 use hubcap_capture::postgres::{only, quote, quote_table};
 use hubcap_capture::sql::literal;
-use hubcap_model::{Column, Dialect, Kind, Value};
+use hubcap_model::{Column, Dialect, Kind, Table, Value};
 use itertools::Itertools;
 use tokio_postgres::SimpleQueryMessage;
 use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
@@ -164,24 +164,29 @@ pub fn query(connection: &Connection, sql: &str, parameters: &[Value]) -> Result
 }
 
 pub fn select(connection: &Connection, select: &Select<'_>, sink: RowSink<'_>) -> Result<()> {
-    let table = select.table;
-    let columns = select.columns.iter().map(|at| &table.columns[*at]).collect_vec();
-    let names = columns.iter().map(|column| match column.kind {
-        Kind::Instant(_) => format!("{} AT TIME ZONE 'UTC'", quote(&column.name)),
-        _ => quote(&column.name),
-    });
     let lock = match select.lock {
         Lock::None => "",
         Lock::Update => " FOR NO KEY UPDATE SKIP LOCKED",
         Lock::Delete => " FOR UPDATE SKIP LOCKED",
     };
-    let sql = format!(
-        "COPY (SELECT {} FROM {}{}{}{lock}) TO STDOUT",
-        names.format(", "),
-        only(table),
-        quote_table(table),
-        condition(select)
-    );
+    let from = format!("{}{}{}{lock}", only(select.table), quote_table(select.table), condition(select));
+    copy_out(connection, select.table, select.columns, |columns| format!("SELECT {columns} FROM {from}"), sink)
+}
+
+/// `statement` is given the list of columns that it must return.
+pub fn copy_out(
+    connection: &Connection,
+    table: &Table,
+    columns: &[usize],
+    statement: impl FnOnce(String) -> String,
+    sink: RowSink<'_>,
+) -> Result<()> {
+    let columns = columns.iter().map(|at| &table.columns[*at]).collect_vec();
+    let mut names = columns.iter().map(|column| match column.kind {
+        Kind::Instant(_) => format!("{} AT TIME ZONE 'UTC'", quote(&column.name)),
+        _ => quote(&column.name),
+    });
+    let sql = format!("COPY ({}) TO STDOUT", statement(names.join(", ")));
     let mut row = vec![Value::Null; columns.len()];
     connection.wait(async {
         // The server sends one message for each row.
@@ -197,6 +202,16 @@ pub fn select(connection: &Connection, select: &Select<'_>, sink: RowSink<'_>) -
         }
         Ok(())
     })
+}
+
+/// `arrays` side by side, as the table `v (c0, c1, …)`.
+///
+/// The planner overrates the cost of many index lookups, and would read a whole table for each chunk. With `is_seek` it
+/// is not shown how long the arrays are, and takes them for short.
+pub fn unnest(arrays: impl ExactSizeIterator<Item = String>, is_seek: bool) -> String {
+    let names = (0..arrays.len()).map(|nth| format!("c{nth}")).join(", ");
+    let arrays = arrays.map(|array| if is_seek { format!("(SELECT {array})") } else { array });
+    format!("unnest({}) v ({names})", arrays.format(", "))
 }
 
 /// COPY takes no parameters, so the tuples are one literal array for each column.
@@ -223,17 +238,17 @@ fn condition(select: &Select<'_>) -> String {
             };
             let array = |nth: usize| format!("{{{}}}", tuples.iter().map(|tuple| element(&tuple[nth])).format(","));
             format!(
-                " WHERE ({}) IN (SELECT {} FROM unnest({}) v ({}))",
+                " WHERE ({}) IN (SELECT {} FROM {})",
                 columns.iter().map(|at| quote(&column(*at).name)).format(", "),
                 columns
                     .iter()
                     .enumerate()
                     .map(|(nth, at)| format!("v.c{nth}::{}", cast_type(column(*at))))
                     .format(", "),
-                (0..columns.len())
-                    .map(|nth| format!("{}::text[]", literal(Dialect::Postgres, &array(nth).into())))
-                    .format(", "),
-                (0..columns.len()).map(|nth| format!("c{nth}")).format(", "),
+                unnest(
+                    (0..columns.len()).map(|nth| format!("{}::text[]", literal(Dialect::Postgres, &array(nth).into()))),
+                    select.table.is_indexed_by(columns)
+                ),
             )
         }
     }
@@ -243,12 +258,13 @@ fn unescape(field: &[u8]) -> Cow<'_, [u8]> {
     if !field.contains(&b'\\') {
         return Cow::Borrowed(field);
     }
-    let mut bytes = field.iter().copied();
-    let unescaped = std::iter::from_fn(|| match bytes.next()? {
-        b'\\' => bytes
-            .next()
-            .map(|mark| b"btnvfr".iter().zip(8..).find(|(known, _)| **known == mark).map_or(mark, |(_, byte)| byte)),
-        byte => Some(byte),
-    });
-    Cow::Owned(unescaped.collect())
+    let (mut unescaped, mut rest) = (Vec::with_capacity(field.len()), field);
+    while let Some(at) = memchr::memchr(b'\\', rest).filter(|at| at + 1 < rest.len()) {
+        let mark = rest[at + 1];
+        unescaped.extend_from_slice(&rest[..at]);
+        unescaped.push(b"btnvfr".iter().zip(8..).find(|(known, _)| **known == mark).map_or(mark, |(_, byte)| byte));
+        rest = &rest[at + 2..];
+    }
+    unescaped.extend_from_slice(rest);
+    Cow::Owned(unescaped)
 }

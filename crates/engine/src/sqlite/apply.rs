@@ -77,18 +77,14 @@ impl Applying {
     pub fn write(&self, connection: &Connection, write: &Write<'_>) -> Result<usize> {
         let failure = |error, row| DbError { row, rolled_back: connection.is_autocommit(), ..errors::of_write(&error) };
         let mut written = 0;
-        // A statement that fails has written nothing, so its rows can be tried one by one to find the culprit.
         let width = write.key.len() + write.columns.len();
         if write.verb == Verb::Insert && self.has_no_triggers && write.values.len() >= VALUES_PER_INSERT.max(width) {
             let rows = (VALUES_PER_INSERT / width).max(1);
             let mut statement =
                 connection.prepare_cached(&statement(write, rows)).map_err(|error| failure(error, None))?;
             for batch in write.values.chunks_exact(rows * width) {
-                match values::bind(&mut statement, batch.iter().copied()).and_then(|()| statement.raw_execute()) {
-                    Ok(count) => written += count,
-                    Err(error) if connection.is_autocommit() => return Err(failure(error, None).into()),
-                    Err(_) => break,
-                }
+                let done = values::bind(&mut statement, batch.iter().copied()).and_then(|()| statement.raw_execute());
+                written += done.map_err(|error| failure(error, None))?;
             }
         }
         let mut statement = connection.prepare_cached(&statement(write, 1)).map_err(|error| failure(error, None))?;
@@ -106,6 +102,8 @@ fn statement(write: &Write<'_>, rows: usize) -> String {
     let (table, name) = (write.table, quote(&write.table.name));
     // Where the table has triggers, its guard refuses a clash instead.
     let or_abort = if table.has(Trait::ResolvesConflicts) && table.triggers.is_empty() { " OR ABORT" } else { "" };
+    // To be able to take back several rows, SQLite would copy every page that they touch. The caller's savepoint does that.
+    let or_abort = if rows > 1 { " OR FAIL" } else { or_abort };
     let exactly_key = || {
         let exact = write.key.iter().enumerate().filter(|(_, at)| rowid_alias(table) != Some(**at));
         let exact = exact.map(|(nth, at)| format!("{} = ?{} COLLATE BINARY", quote(&table.columns[*at].name), nth + 1));

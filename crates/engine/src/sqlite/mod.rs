@@ -67,10 +67,7 @@ impl Sqlite {
         let connection = connection.classify()?;
         connection.busy_timeout(BUSY_TIMEOUT).classify()?;
         connection.set_prepared_statement_cache_capacity(64);
-        // A savepoint's journal would otherwise go to a temporary file.
-        connection
-            .execute_batch("PRAGMA foreign_keys = OFF; PRAGMA cache_size = -12000; PRAGMA temp_store = MEMORY")
-            .classify()?;
+        connection.execute_batch("PRAGMA foreign_keys = OFF; PRAGMA cache_size = -10000").classify()?;
         let applying = apply::Applying::register(&connection)?;
         Ok(Self { connection, path: file.map(Path::to_owned), run_lock: None, applying })
     }
@@ -165,7 +162,8 @@ impl Database for Sqlite {
         writes.iter().map(|write| self.applying.write(&self.connection, write)).sum()
     }
 
-    fn clear_log(&mut self, log: &Table) -> Result<()> {
+    fn drain_log(&mut self, log: &Table, sink: RowSink<'_>) -> Result<()> {
+        self.select(&Select::all(log, &log.all_columns()), sink)?;
         self.run(&format!("DELETE FROM {}", quote(&log.name)))
     }
 

@@ -9,6 +9,7 @@ use hubcap_model::{Key, Seen, SessionId};
 use hubcap_session::{Header, Note};
 use itertools::Itertools;
 
+use super::purges::{Entangled, Purge};
 use super::writing::Poisoned;
 use super::{Applying, Ledger};
 use crate::conflicts::{self, Found};
@@ -21,9 +22,8 @@ use crate::store;
 use crate::truncation::{self, Occasion};
 use crate::{Tally, install, logs, rows};
 
-/// Sessions are folded into one transaction up to this many rows.
-const BATCH_ROWS: usize = 100_000;
-
+/// Sessions are folded into one transaction up to this weight. Their keys may overlap, so all of it can be in memory.
+const BATCH_WEIGHT: usize = 24 << 20;
 /// How often a batch starts over after the engine chose it as the victim of a deadlock.
 const DEADLOCK_RETRIES: usize = 5;
 
@@ -45,6 +45,7 @@ struct Batch<'a> {
     adopted: Vec<usize>,
     /// The heads once it has committed.
     heads: Heads,
+    is_entangled: bool,
 }
 
 impl Node {
@@ -83,7 +84,11 @@ impl Node {
             let sessions = next_batch(&mut rest);
             let mut heads = self.heads.clone();
             sessions.iter().for_each(|sealed| heads.set(sealed.header.id.origin, head_of(sealed)));
-            self.apply_batch(Batch { sessions, adopted: Vec::new(), heads }, &mut applied, problems)?;
+            self.apply_batch(
+                Batch { sessions, adopted: Vec::new(), heads, is_entangled: false },
+                &mut applied,
+                problems,
+            )?;
             applied.tally +=
                 sessions.iter().map(|sealed| Tally { sessions: 1, rows: sealed.header.rows(), bytes: 0 }).sum();
             if rest.is_empty() {
@@ -92,7 +97,11 @@ impl Node {
         }
         let adopted = self.states.iter().positions(|state| *state == State::Adopt).collect_vec();
         if !adopted.is_empty() {
-            self.apply_batch(Batch { sessions: &[], adopted, heads: self.heads.clone() }, &mut applied, problems)?;
+            self.apply_batch(
+                Batch { sessions: &[], adopted, heads: self.heads.clone(), is_entangled: false },
+                &mut applied,
+                problems,
+            )?;
         }
         Ok(applied)
     }
@@ -144,6 +153,7 @@ impl Node {
                 error.downcast_ref::<DbError>().is_some_and(|error| error.kind == ErrorKind::Busy && error.rolled_back);
             match error.downcast::<Poisoned>() {
                 Ok(Poisoned { table, key, reason }) => _ = poisoned.insert((table, key), reason),
+                Err(error) if error.is::<Entangled>() => batch.is_entangled = true,
                 Err(_) if is_deadlock && deadlocks < DEADLOCK_RETRIES => deadlocks += 1,
                 Err(error) => return Err(error),
             }
@@ -228,15 +238,20 @@ impl Node {
             vacated: vec![HashMap::new(); schema.tables.len()],
             poisoned,
             is_posting: false,
+            purge: (!batch.is_entangled).then(Purge::default),
+            deletes_put_off: 0,
+            heads: &batch.heads,
+            new_conflicts: 0,
+            kept_losses: ledger.found.len(),
             ledger,
         };
         applying.run()?;
-        let ledger = applying.ledger;
+        let Applying { ledger, new_conflicts: stored_early, .. } = applying;
         db.end_apply()?;
         let written = (0..incoming.len()).filter(|table| !incoming[*table].is_empty() || had_steps[*table]);
         truncation::watch(db, schema, written, Occasion::Apply)?;
 
-        let done = ledger.save(db, schema, &batch.heads, now)?;
+        let (new_conflicts, has_entries) = ledger.save(db, schema, &batch.heads, now)?;
         batch.heads.save(db, &self.heads)?;
         let received = batch.sessions.iter().map(|Sealed { header, .. }| {
             vec![
@@ -248,7 +263,7 @@ impl Node {
             ]
         });
         store::insert_rows(db, SQL.get("add_received"), received)?;
-        self.observer.reached("apply.before_commit").map(|()| done)
+        self.observer.reached("apply.before_commit").map(|()| (stored_early + new_conflicts, has_entries))
     }
 }
 
@@ -279,10 +294,10 @@ fn head_of(sealed: &Sealed) -> Head {
 
 /// A session that changes keys goes alone, so that its moves start from the rows as its origin had them.
 fn next_batch<'a>(ready: &mut &'a [Sealed]) -> &'a [Sealed] {
-    let mut rows = 0;
+    let mut weight = 0;
     let foldable = ready.iter().take_while(|sealed| {
-        rows += sealed.header.rows();
-        rows <= BATCH_ROWS && sealed.header.blobs().all(|blob| blob.rekeys == 0)
+        weight += sealed.header.blobs().map(|blob| blob.weight).sum::<usize>();
+        weight <= BATCH_WEIGHT && sealed.header.blobs().all(|blob| blob.rekeys == 0)
     });
     let count = foldable.count().max(1);
     ready.split_off(..count).unwrap_or_default()

@@ -20,7 +20,15 @@ use crate::schema::Link;
 impl Applying<'_> {
     /// Says whether any row was deleted or revived.
     pub(super) fn delete_rows(&mut self) -> Result<bool> {
-        let doomed = self.take_doomed()?;
+        let mut doomed = Vec::new();
+        for table in 0..self.schema.tables.len() {
+            let keys = self.ledger.waiting.keys_with(table, |step| step.action == Action::Delete);
+            doomed.extend(self.take_doomed(table, &keys)?);
+        }
+        self.delete_doomed(doomed)
+    }
+
+    pub(super) fn delete_doomed(&mut self, doomed: Vec<Planned>) -> Result<bool> {
         let places: HashMap<_, _> = doomed.iter().enumerate().map(|(at, row)| ((row.table, &row.key), at)).collect();
         let by_table = (0..doomed.len()).into_group_map_by(|at| doomed[*at].table);
         let (mut fates, mut dependencies, mut needed) = (Fates::new(), Dependencies::new(), Vec::new());
@@ -73,29 +81,26 @@ impl Applying<'_> {
     }
 
     /// Takes the waiting deletes whose rows are there and are not in the application's hands.
-    fn take_doomed(&mut self) -> Result<Vec<Planned>> {
+    pub(super) fn take_doomed(&mut self, table: usize, keys: &[Key]) -> Result<Vec<Planned>> {
         let mut doomed = Vec::new();
-        for table in 0..self.schema.tables.len() {
-            let keys = self.ledger.waiting.keys_with(table, |step| step.action == Action::Delete);
-            if keys.is_empty() {
-                continue;
-            }
-            let (mut rows, busy) = self.read_rows(table, &keys.iter().collect_vec(), Lock::Delete)?;
-            for (at, key) in keys.into_iter().enumerate() {
-                let mut current = Some(Current::of(&mut rows, &busy, at));
-                for step in self.ledger.waiting.take(table, &key) {
-                    match current.take_if(|_| step.action == Action::Delete) {
-                        None => self.ledger.waiting.push(table, key.clone(), step),
-                        Some(Current::Absent) => {}
-                        Some(Current::Present(row)) if !self.pending[table].contains_key(&key) => {
-                            doomed.push(Planned::new(table, &key, Verb::Delete, step, Vec::new(), Some(row)));
-                        }
-                        Some(_) => self.ledger.waiting.push(
-                            table,
-                            key.clone(),
-                            step.waiting(WaitKind::Busy, super::planning::BUSY),
-                        ),
+        if keys.is_empty() {
+            return Ok(doomed);
+        }
+        let (mut rows, busy) = self.read_rows(table, &keys.iter().collect_vec(), Lock::Delete)?;
+        for (at, key) in keys.iter().enumerate() {
+            let mut current = Some(Current::of(&mut rows, &busy, at));
+            for step in self.ledger.waiting.take(table, key) {
+                match current.take_if(|_| step.action == Action::Delete) {
+                    None => self.ledger.waiting.push(table, key.clone(), step),
+                    Some(Current::Absent) => {}
+                    Some(Current::Present(row)) if !self.pending[table].contains_key(key) => {
+                        doomed.push(Planned::new(table, key, Verb::Delete, step, Vec::new(), Some(row)));
                     }
+                    Some(_) => self.ledger.waiting.push(
+                        table,
+                        key.clone(),
+                        step.waiting(WaitKind::Busy, super::planning::BUSY),
+                    ),
                 }
             }
         }

@@ -6,7 +6,7 @@
 //! 1. `rekeys` moves the rows whose key changed.
 //! 2. Table by table, parents first, `merging` turns a chunk of changes into steps, `planning` turns steps into rows
 //!    to write, and `writing` writes them in the order that `parents` finds. Steps that cannot be written yet wait.
-//! 3. `deletes` removes rows, children first, or revives them.
+//! 3. `deletes` removes rows, children first, or revives them. `purges` does that in chunks where they are many.
 //! 4. The waiting steps are tried again, `swaps` unties unique values, and `documents` are posted.
 //!
 //! Whatever still waits is held.
@@ -17,6 +17,7 @@ mod documents;
 mod merging;
 mod parents;
 mod planning;
+mod purges;
 mod rekeys;
 mod swaps;
 mod writing;
@@ -28,12 +29,13 @@ use std::rc::Rc;
 use anyhow::Result;
 use hubcap_engine::{Database, Lock, Row};
 use hubcap_model::{Key, Millis, SessionId};
-use hubcap_session::{Header, Trail};
+use hubcap_session::{Header, Loss, Trail};
 use itertools::Itertools;
 
-use crate::conflicts::Found;
+use crate::conflicts::{self, Found};
 use crate::held::{Action, Step, Waiting};
 use crate::history::{Reader, Recorded, Timeline, WholeHistory};
+use crate::node::Heads;
 use crate::rows::Rows;
 use crate::schema::Schema;
 use crate::store::Savepoint;
@@ -70,6 +72,14 @@ struct Applying<'a> {
     /// Rows whose write makes the engine roll back the whole transaction, with its message.
     poisoned: &'a HashMap<(usize, Key), String>,
     is_posting: bool,
+    /// `None` once the deletes have turned out to be entangled.
+    purge: Option<purges::Purge>,
+    deletes_put_off: usize,
+    /// For the names in conflicts.
+    heads: &'a Heads,
+    new_conflicts: usize,
+    /// How many of the ledger's conflicts are not to be stored before the end.
+    kept_losses: usize,
     ledger: Ledger,
 }
 
@@ -94,6 +104,7 @@ impl Applying<'_> {
                 let mut stream = incoming[table].stream();
                 while let Some(chunk) = stream.next_chunk(&self.reader, self.db)? {
                     self.apply_chunk(table, &chunk)?;
+                    self.store_lost_values()?;
                     self.observer.advance(chunk.len());
                 }
             }
@@ -102,9 +113,20 @@ impl Applying<'_> {
                 self.retry(group.clone())?;
             }
         }
+        self.make_purge()?;
         self.settle()?;
         self.untie_unique_values()?;
         self.post_documents()
+    }
+
+    /// An edit that lost to a delete stays in memory, since a revival may yet clear it.
+    fn store_lost_values(&mut self) -> Result<()> {
+        let found = &mut self.ledger.found;
+        let lost =
+            found.extract_if(self.kept_losses.., |found| matches!(found.conflict.loss, Loss::Value { .. })).collect();
+        self.kept_losses = found.len();
+        self.new_conflicts += conflicts::record(self.db, self.heads, self.now, lost)?;
+        Ok(())
     }
 
     fn apply_chunk(&mut self, table: usize, chunk: &[Recorded]) -> Result<()> {
@@ -148,7 +170,7 @@ impl Applying<'_> {
         savepoint.end(self.db, fates.is_some())?;
         let Some(fates) = fates else { return Ok(false) };
         self.ledger.found.extend(found);
-        deferred.into_iter().for_each(|(key, step)| self.ledger.waiting.push(table, key, step));
+        self.put_off_deletes(table, deferred)?;
         self.accept(planned, fates);
         Ok(true)
     }

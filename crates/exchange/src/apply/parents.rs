@@ -130,6 +130,9 @@ impl Applying<'_> {
             .zip(is_doubtful)
             .filter_map(|(tuple, is_doubtful)| is_doubtful.then_some(tuple))
             .collect_vec();
+        if !doubtful.is_empty() {
+            self.recall_deletes(parent)?;
+        }
         let retained = self.whole_history.find(&mut self.reader, self.db, self.schema, parent, &doubtful)?;
         let incoming = self.reader.find(self.db, &self.incoming[parent], &doubtful)?;
         for ((tuple, retained), incoming) in doubtful.into_iter().zip(retained).zip(incoming) {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use hubcap_capture::Replicated;
 use hubcap_engine::Database;
-use hubcap_model::Millis;
+use hubcap_model::{Key, Millis};
 use hubcap_session::codec::Hash;
 use hubcap_session::*;
 
@@ -16,10 +16,15 @@ use crate::shelf::Shelf;
 
 pub struct SessionBuilder {
     header: Header,
-    changes: Vec<Change>,
-    bytes: usize,
-    /// The last blob, which is encoded while the next is read. It has no parts yet.
-    encoding: Option<(BlobEntry, Job<Result<Vec<u8>>>)>,
+    /// The blob that is being filled, and the one before it, which is compressed meanwhile. Neither has parts yet.
+    filling: Option<(BlobEntry, blob::Writer)>,
+    compressing: Option<(BlobEntry, Job<Result<Parts>>)>,
+}
+
+type Parts = Vec<(Part, Vec<u8>)>;
+
+fn cut(blob: &[u8]) -> Parts {
+    blob.chunks(PART_BYTES).map(|part| (Part { bytes: part.len(), hash: Hash::of(part) }, part.to_vec())).collect()
 }
 
 impl SessionBuilder {
@@ -38,7 +43,7 @@ impl SessionBuilder {
             notes: 0..0,
             parts: Vec::new(),
         };
-        Self { header, changes: Vec::new(), bytes: 0, encoding: None }
+        Self { header, filling: None, compressing: None }
     }
 
     pub fn open_table(&mut self, table: &Replicated, definition: Option<Definition>) {
@@ -48,10 +53,17 @@ impl SessionBuilder {
     /// Changes come in key order.
     pub fn push(&mut self, db: &mut dyn Database, change: Change) -> Result<()> {
         self.header.highest_stamp = self.header.highest_stamp.max(change.latest_time());
-        self.bytes += change.size();
-        self.changes.push(change);
-        let marks = self.changes.len() * self.open().layout.fields.len();
-        if self.changes.len() == blob::MAX_ROWS || self.bytes + marks >= blob::TARGET_BYTES {
+        let layout = &self.header.tables.last().expect("a table is open").layout;
+        let (entry, writer) = self.filling.get_or_insert_with(|| {
+            let (first, last) = (change.key.clone(), Key::default());
+            (BlobEntry { rows: 0, rekeys: 0, weight: 0, first, last, parts: 0..0 }, blob::Writer::new(layout))
+        });
+        writer.push(&change);
+        entry.rows += 1;
+        entry.rekeys += usize::from(change.old_key.is_some());
+        entry.weight += change.weight();
+        entry.last = change.key;
+        if entry.rows == blob::MAX_ROWS || entry.weight >= blob::TARGET_WEIGHT {
             self.close_blob(db)?;
         }
         Ok(())
@@ -59,41 +71,32 @@ impl SessionBuilder {
 
     pub fn close_table(&mut self, db: &mut dyn Database) -> Result<()> {
         self.close_blob(db)?;
-        self.store_encoded(db)?;
+        self.store_compressed(db)?;
         self.header.tables.pop_if(|table| table.blobs.is_empty() && table.definition.is_none());
         Ok(())
     }
 
     fn close_blob(&mut self, db: &mut dyn Database) -> Result<()> {
-        let (Some(first), Some(last)) = (self.changes.first(), self.changes.last()) else { return Ok(()) };
-        let (rows, rekeys) =
-            (self.changes.len(), self.changes.iter().filter(|change| change.old_key.is_some()).count());
-        let entry = BlobEntry { rows, rekeys, first: first.key.clone(), last: last.key.clone(), parts: 0..0 };
-        let (changes, layout) = (std::mem::take(&mut self.changes), self.open().layout.clone());
-        let job = Job::start(rows, move || blob::encode(&layout, &changes));
-        self.store_encoded(db)?;
-        (self.encoding, self.bytes) = (Some((entry, job)), 0);
+        let Some((entry, writer)) = self.filling.take() else { return Ok(()) };
+        let job = Job::start(entry.weight, move || writer.finish().map(|blob| cut(&blob)));
+        self.store_compressed(db)?;
+        self.compressing = Some((entry, job));
         Ok(())
     }
 
-    fn open(&mut self) -> &mut TableChanges {
-        self.header.tables.last_mut().expect("a table is open")
-    }
-
-    fn store_encoded(&mut self, db: &mut dyn Database) -> Result<()> {
-        if let Some((entry, job)) = self.encoding.take() {
-            let parts = self.store(db, &job.finish()?)?;
-            self.open().blobs.push(BlobEntry { parts, ..entry });
+    fn store_compressed(&mut self, db: &mut dyn Database) -> Result<()> {
+        if let Some((entry, job)) = self.compressing.take() {
+            let parts = self.store(db, job.finish()?)?;
+            self.header.tables.last_mut().expect("a table is open").blobs.push(BlobEntry { parts, ..entry });
         }
         Ok(())
     }
 
-    fn store(&mut self, db: &mut dyn Database, blob: &[u8]) -> Result<Range<u32>> {
+    fn store(&mut self, db: &mut dyn Database, parts: Parts) -> Result<Range<u32>> {
         let first = u32::try_from(self.header.parts.len() + 1)?;
-        self.header.parts.extend(blob.chunks(PART_BYTES).map(|part| Part { bytes: part.len(), hash: Hash::of(part) }));
-        let parts =
-            blob.chunks(PART_BYTES).zip(first..).map(|(part, number)| ((self.header.id, number), part.to_vec()));
-        Shelf::Retained.write(db, parts)?;
+        self.header.parts.extend(parts.iter().map(|(part, _)| *part));
+        Shelf::Retained
+            .write(db, parts.into_iter().zip(first..).map(|((_, bytes), number)| ((self.header.id, number), bytes)))?;
         Ok(first..u32::try_from(self.header.parts.len() + 1)?)
     }
 
@@ -106,7 +109,7 @@ impl SessionBuilder {
         notes: &[Note],
     ) -> Result<(Heads, Tally)> {
         if !notes.is_empty() {
-            self.header.notes = self.store(db, &Note::encode(notes)?)?;
+            self.header.notes = self.store(db, cut(&Note::encode(notes)?))?;
         } else if self.header.tables.is_empty() {
             return Ok((heads.clone(), Tally::default()));
         }

@@ -30,8 +30,9 @@ use crate::{Observer, Tally, logs};
 pub use builder::SessionBuilder;
 
 /// Rows are read in chunks that grow to this many cells, and shrink to stay below this many bytes.
-const CHUNK_CELLS: usize = 1 << 17;
-const CHUNK_BYTES: usize = 16 << 20;
+const CHUNK_CELLS: usize = 1 << 15;
+const CHUNK_BYTES: usize = 8 << 20;
+const LONG_LOG: usize = 20_000;
 
 struct Packing<'a> {
     db: &'a mut dyn Database,
@@ -69,7 +70,7 @@ impl Node {
         if !due.contains(&true) && self.counts()?.unsent_notes == 0 {
             return Ok(Tally::default());
         }
-        let (id, builder) = (self.next_session(), SessionBuilder::new(self));
+        let (id, builder, mut long_logs) = (self.next_session(), SessionBuilder::new(self), Vec::new());
         let (heads, tally) = self.db.transact(Transaction::Snapshot, |db| {
             let due_tables = || due.iter().positions(|is_due| *is_due);
             db.keep_definitions(&due_tables().map(|table| &schema.tables[table].table).collect_vec())?;
@@ -96,20 +97,22 @@ impl Node {
                 let has_due_children = schema.children_of(table).any(|link| due[link.child]);
                 let touched = if has_due_children { packing.disputed_keys(table) } else { Vec::new() };
                 if due[table] || !touched.is_empty() {
-                    packing.table(table, self.states[table] == State::Publish, touched)?;
+                    let entries = packing.table(table, self.states[table] == State::Publish, touched)?;
+                    long_logs.extend((entries >= LONG_LOG).then_some(&schema.logs[table].table));
                 }
             }
             packing.finish()
         })?;
         self.heads = heads;
         self.states.iter_mut().filter(|state| **state == State::Publish).for_each(|state| *state = State::Live);
-        self.observer.reached("pack.after_commit").map(|()| tally)
+        self.observer.reached("pack.after_commit")?;
+        long_logs.into_iter().try_for_each(|log| self.db.reclaim_log(log)).map(|()| tally)
     }
 }
 
 impl Packing<'_> {
-    /// `touched` keys get a change even if nothing happened to them.
-    fn table(&mut self, table: usize, publish: bool, touched: Vec<Key>) -> Result<()> {
+    /// `touched` keys get a change even if nothing happened to them. Returns how many entries there were.
+    fn table(&mut self, table: usize, publish: bool, touched: Vec<Key>) -> Result<usize> {
         let (replicated, log) = (&self.schema.tables[table], &self.schema.logs[table]);
         let (mut sorter, mut old_keys, mut entries, mut has_null_key) =
             (TrailSorter::default(), HashMap::new(), 0, false);
@@ -120,9 +123,10 @@ impl Packing<'_> {
         };
         if publish {
             rows::for_each_key(self.db, replicated, |key| push(key, Trail::inserted(self.now)))?;
+            logs::drain(self.db, log, |_| Ok(()))?;
             self.db.query(SQL.get("capture_is_live"), &[replicated.id.into()])?;
         } else {
-            logs::read(self.db, log, |logged| match logged {
+            logs::drain(self.db, log, |logged| match logged {
                 Logged::Row(key, trail) => push(key, trail),
                 Logged::Moved { from, to } => {
                     let first = old_keys.remove(&from).unwrap_or(from);
@@ -132,7 +136,6 @@ impl Packing<'_> {
             })?;
         }
         touched.iter().try_for_each(|key| push(key.clone(), Trail::default()))?;
-        self.db.clear_log(&log.table)?;
         if has_null_key {
             self.report_null_keys(table)?;
         }
@@ -148,7 +151,7 @@ impl Packing<'_> {
                 .try_for_each(|entry| entry.map(|entry| chunk.push(entry)))?;
             let count = limit.min(chunk.len());
             if count == 0 {
-                return self.builder.close_table(self.db);
+                return self.builder.close_table(self.db).map(|()| entries);
             }
             let keys = chunk[..count].iter().map(|(key, _)| key).collect_vec();
             let fields = self.fields_to_read(table, &chunk[..count]);

@@ -12,8 +12,8 @@ use varint::{Deltas, Reader};
 
 pub const MAX_ROWS: usize = 8192;
 
-/// A blob is closed once its values reach this size.
-pub const TARGET_BYTES: usize = 2 << 20;
+/// A blob is closed once its changes reach this weight.
+pub const TARGET_WEIGHT: usize = 4 << 20;
 
 const OP_BITS: u8 = 0x0f;
 const HAS_OLD_KEY: u8 = 0x10;
@@ -27,30 +27,51 @@ const HAS_DIFFERENCE: u8 = 4;
 /// Streams below this size share a zstd frame with their neighbours.
 const OWN_FRAME_BYTES: usize = 1024;
 
-pub fn encode(layout: &Layout, changes: &[Change]) -> Result<Vec<u8>> {
-    let (mut flags, mut times, mut clock) = (Vec::new(), Vec::new(), Deltas::default());
-    let mut keys: Vec<_> = layout.key.iter().map(|_| ColumnWriter::default()).collect();
-    let mut fields: Vec<_> = layout.fields.iter().map(|_| (vec![0; changes.len()], ColumnWriter::default())).collect();
-    let mut extras = ColumnWriter::default();
-    for (row, change) in changes.iter().enumerate() {
+/// Takes changes in key order.
+pub struct Writer {
+    flags: Vec<u8>,
+    times: Vec<u8>,
+    clock: Deltas,
+    keys: Vec<ColumnWriter>,
+    extras: ColumnWriter,
+    /// Each field's marks, as far as its last cell, and its values.
+    fields: Vec<(Vec<u8>, ColumnWriter)>,
+}
+
+impl Writer {
+    pub fn new(layout: &Layout) -> Self {
+        Self {
+            flags: Vec::new(),
+            times: Vec::new(),
+            clock: Deltas::default(),
+            keys: layout.key.iter().map(|_| ColumnWriter::default()).collect(),
+            extras: ColumnWriter::default(),
+            fields: layout.fields.iter().map(|_| Default::default()).collect(),
+        }
+    }
+
+    pub fn push(&mut self, change: &Change) {
+        let (row, extras) = (self.flags.len(), &mut self.extras);
         let bit = |is_set: bool, bit: u8| if is_set { bit } else { 0 };
-        flags.push(
+        self.flags.push(
             change.op as u8
                 | bit(change.old_key.is_some(), HAS_OLD_KEY)
                 | bit(change.birth.is_some(), HAS_BIRTH)
                 | bit(change.dangling, IS_DANGLING),
         );
-        clock.write(&mut times, change.time);
-        keys.iter_mut().zip(change.key.iter()).for_each(|(column, value)| column.push(value));
+        self.clock.write(&mut self.times, change.time);
+        self.keys.iter_mut().zip(change.key.iter()).for_each(|(column, value)| column.push(value));
         change.old_key.iter().flat_map(|key| key.iter()).for_each(|value| extras.push(value));
         if let Some(birth) = &change.birth {
             extras.push(&birth.origin.into());
             extras.push(&birth.number.into());
         }
         for cell in &change.cells {
-            let (marks, values) = &mut fields[cell.field];
-            marks[row] =
-                HAS_CELL | bit(cell.time != change.time, HAS_OWN_TIME) | bit(cell.difference.is_some(), HAS_DIFFERENCE);
+            let (marks, values) = &mut self.fields[cell.field];
+            marks.resize(row, 0);
+            marks.push(
+                HAS_CELL | bit(cell.time != change.time, HAS_OWN_TIME) | bit(cell.difference.is_some(), HAS_DIFFERENCE),
+            );
             values.push(&cell.value);
             if cell.time != change.time {
                 extras.push(&Value::Int(cell.time.wrapping_sub(change.time)));
@@ -59,13 +80,21 @@ pub fn encode(layout: &Layout, changes: &[Change]) -> Result<Vec<u8>> {
         }
     }
 
-    let mut streams = vec![flags, times];
-    keys.into_iter().chain([extras]).for_each(|column| streams.extend(column.finish()));
-    for (marks, values) in fields {
-        // A field that no row changes costs nothing but its empty streams.
-        streams.push(if marks.iter().any(|mark| *mark != 0) { marks } else { Vec::new() });
-        streams.extend(values.finish());
+    pub fn finish(self) -> Result<Vec<u8>> {
+        let rows = self.flags.len();
+        let mut streams = vec![self.flags, self.times];
+        self.keys.into_iter().chain([self.extras]).for_each(|column| streams.extend(column.finish()));
+        for (mut marks, values) in self.fields {
+            // A field that no row changes costs nothing but its empty streams.
+            marks.resize(if marks.is_empty() { 0 } else { rows }, 0);
+            streams.push(marks);
+            streams.extend(values.finish());
+        }
+        compress(streams)
     }
+}
+
+fn compress(streams: Vec<Vec<u8>>) -> Result<Vec<u8>> {
     let mut frames = vec![Vec::new()];
     for stream in streams {
         let shared = frames.last_mut().expect("starts with one");

@@ -1,0 +1,80 @@
+//! Keeps a large purge of linked rows out of memory.
+//!
+//! Whether a parent is revived, and its children with it, can be decided only with all the deletes in view. That is
+//! rare, so they are put by compressed, and made chunk by chunk, children first. If one cannot simply be made, the
+//! batch starts over with all of them waiting.
+
+use anyhow::Result;
+use hubcap_model::Key;
+use hubcap_session::codec;
+
+use super::Applying;
+use crate::held::{Action, Step};
+
+/// Fewer deletes than this just wait.
+const WAITING_DELETES: usize = 10_000;
+
+/// A delete that was put by met a row that stays.
+#[derive(Debug, thiserror::Error)]
+#[error("the deletes must be looked at together")]
+pub struct Entangled;
+
+/// Chunks of deletes, each with its table, parents first.
+#[derive(Default)]
+pub struct Purge(Vec<(usize, Vec<u8>)>);
+
+type Deletes = Vec<(Key, Step)>;
+
+fn unpack(chunk: &[u8]) -> Result<Deletes> {
+    codec::from_bytes(&codec::decompress(chunk)?)
+}
+
+impl Applying<'_> {
+    pub(super) fn put_off_deletes(&mut self, table: usize, deletes: Deletes) -> Result<()> {
+        self.deletes_put_off += deletes.len();
+        match &mut self.purge {
+            Some(purge) if self.deletes_put_off > WAITING_DELETES && !deletes.is_empty() => {
+                purge.0.push((table, codec::compress([codec::to_bytes(&deletes).as_slice()])?));
+            }
+            _ => deletes.into_iter().for_each(|(key, step)| self.ledger.waiting.push(table, key, step)),
+        }
+        Ok(())
+    }
+
+    /// Has the deletes of `table` wait where other steps can see them.
+    pub(super) fn recall_deletes(&mut self, table: usize) -> Result<()> {
+        for (_, chunk) in self.purge.iter_mut().flat_map(|purge| purge.0.extract_if(.., move |chunk| chunk.0 == table))
+        {
+            unpack(&chunk)?.into_iter().for_each(|(key, step)| self.ledger.waiting.push(table, key, step));
+        }
+        Ok(())
+    }
+
+    pub(super) fn make_purge(&mut self) -> Result<()> {
+        let Some(Purge(mut chunks)) = self.purge.take().filter(|purge| !purge.0.is_empty()) else { return Ok(()) };
+        // A parent must not seem to have children that are only about to leave it.
+        self.retry(0..self.schema.tables.len())?;
+        for table in (0..self.schema.tables.len()).rev() {
+            // Within a table too, a child is likely to have the higher key.
+            while let Some((_, chunk)) = chunks.pop_if(|chunk| chunk.0 == table) {
+                let deletes = unpack(&chunk)?;
+                let keys = deletes.iter().map(|(key, _)| key.clone()).collect();
+                deletes.into_iter().for_each(|(key, step)| self.ledger.waiting.push(table, key, step));
+                self.delete_outright(table, keys)?;
+            }
+            // A row that nothing refers to is never revived by itself, so it does no harm by being held.
+            self.delete_outright(table, self.ledger.waiting.keys_with(table, |step| step.action == Action::Delete))?;
+        }
+        Ok(())
+    }
+
+    fn delete_outright(&mut self, table: usize, keys: Vec<Key>) -> Result<()> {
+        let revived = self.ledger.revived.len();
+        let doomed = self.take_doomed(table, &keys)?;
+        self.delete_doomed(doomed)?;
+        let waits = |key| self.ledger.waiting.at(table, key).iter().any(|step| step.action == Action::Delete);
+        let is_parent = self.schema.children_of(table).next().is_some();
+        anyhow::ensure!(self.ledger.revived.len() == revived && !(is_parent && keys.iter().any(waits)), Entangled);
+        Ok(())
+    }
+}
