@@ -100,3 +100,35 @@ start_mysql() {
   disown
   await "$1" mariadb --no-defaults -h 127.0.0.1 -P "$port" -u root -e 'SELECT 1'
 }
+
+install_firebird() {
+  [ -x /usr/sbin/firebird ] || install_packages firebird3.0-server
+  command -v isql-fb >/dev/null || install_packages firebird3.0-utils
+}
+
+# start_firebird NAME [SETTING...]. Databases go in $servers/NAME/data, where empty.fdb is one to copy. It belongs to the
+# account shop. SYSDBA and every account but guarded have the password in $ISC_PASSWORD.
+start_firebird() {
+  local home=$servers/$1 system
+  system=$(echo /usr/lib/*/firebird/3.0)
+  mkdir -p "$home"/{lock,tmp,data}
+  ln -s "$system"/{plugins,firebird.msg,lib} "$home"
+  # Character sets do not load through a link.
+  cp -rL "$system"/{intl,plugins.conf} "$home"
+  : >"$home/databases.conf"
+  free_port
+  printf '%s\n' "RemoteServicePort = $port" 'RemoteBindAddress = 127.0.0.1' "SecurityDatabase = $home/security.fdb" \
+    "DatabaseAccess = Restrict $home" 'ServerMode = Super' "${@:2}" >"$home/firebird.conf"
+  export ISC_PASSWORD=throwaway
+  local at_home=(env "FIREBIRD=$home" "FIREBIRD_LOCK=$home/lock" "FIREBIRD_TMP=$home/tmp")
+  {
+    echo "CREATE DATABASE '$home/security.fdb'; COMMIT;"
+    printf "CREATE USER %s PASSWORD '$ISC_PASSWORD';\n" SYSDBA shop till replicator
+    echo "CREATE USER guarded PASSWORD 'p@ss:w/o#r?d é'; GRANT CREATE DATABASE TO USER shop; COMMIT;"
+  } | "${at_home[@]}" isql-fb -q -b -ch UTF8 -user SYSDBA
+  echo "CREATE DATABASE '$home/data/empty.fdb' DEFAULT CHARACTER SET UTF8;" | "${at_home[@]}" isql-fb -q -b -user shop
+  "${at_home[@]}" /usr/sbin/firebird </dev/null >"$home.log" 2>&1 &
+  server_ids+=("KILL:$!")
+  disown
+  await "$1" bash -c ": </dev/tcp/127.0.0.1/$port"
+}

@@ -8,12 +8,12 @@ CREATE TABLE rpl_hub_nodes (
   slot INTEGER NOT NULL UNIQUE,
   counters_climb INTEGER NOT NULL,
   lane INTEGER UNIQUE,
-  departed INTEGER NOT NULL DEFAULT 0,
-  last_session BIGINT NOT NULL DEFAULT 0,
+  departed INTEGER DEFAULT 0 NOT NULL,
+  last_session BIGINT DEFAULT 0 NOT NULL,
   last_hash {name},
   last_contact BIGINT,
-  held BIGINT NOT NULL DEFAULT 0,
-  conflicts BIGINT NOT NULL DEFAULT 0,
+  held BIGINT DEFAULT 0 NOT NULL,
+  conflicts BIGINT DEFAULT 0 NOT NULL,
   seen {bytes}
 ){options};
 

@@ -1,12 +1,12 @@
 -- name: identity
-SELECT format_version, network, origin, name, slot, hub, archive, clock_offset, last_contact, lane, keeps_to_blocks
+SELECT format_version, network, origin, name, slot, hub, archive, clock_offset, last_contact, lane, keeps_to_blocks, text_encoding
 FROM rpl_node;
 
 -- name: identify
-INSERT INTO rpl_node (format_version, network, origin, name, slot, lane, hub, archive) VALUES (?, ?, ?, ?, ?, ?, ?, ?);
+INSERT INTO rpl_node (format_version, network, origin, name, slot, lane, hub, archive, text_encoding) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?);
 
 -- name: relocate
-UPDATE rpl_node SET hub = ?, archive = ?;
+UPDATE rpl_node SET hub = ?, archive = ?, text_encoding = ?;
 
 -- name: contacted
 UPDATE rpl_node SET clock_offset = ?, last_contact = ?;
@@ -18,7 +18,7 @@ UPDATE rpl_node SET keeps_to_blocks = 1;
 SELECT MAX({column}) FROM {table} WHERE {column} >= {from} AND {column} < {to};
 
 -- name: now
-SELECT {now};
+SELECT {now} {from_nothing};
 
 -- name: captures
 SELECT id, state, resolved FROM rpl_captures ORDER BY id;
@@ -48,10 +48,10 @@ INSERT INTO rpl_databases (name, last_session, last_hash, origin) VALUES (?, ?, 
 UPDATE rpl_databases SET name = ?, last_session = ?, last_hash = ? WHERE origin = ?;
 
 -- name: add_session
-INSERT INTO rpl_sessions (session_number, packed_at, highest_stamp, row_count, byte_count) VALUES (?, ?, ?, ?, ?);
+INSERT INTO rpl_sessions (session_number, packed_at, highest_stamp, row_total, byte_total) VALUES (?, ?, ?, ?, ?);
 
 -- name: add_received
-INSERT INTO rpl_received (origin, session_number, applied_at, highest_stamp, row_count);
+INSERT INTO rpl_received (origin, session_number, applied_at, highest_stamp, row_total);
 
 -- name: stamped_since
 SELECT (SELECT origin FROM rpl_node), session_number FROM rpl_sessions WHERE highest_stamp >= ?
@@ -73,13 +73,13 @@ UPDATE rpl_sessions SET uploaded = 1 WHERE uploaded = 0 AND session_number <= ?;
 SELECT COUNT(*) FROM {table};
 
 -- name: any_row
-SELECT 1 FROM {table} LIMIT 1;
+SELECT 1 FROM {table} {first_row};
 
 -- name: null_keys
 SELECT COUNT(*) FROM {table} WHERE {is_null};
 
 -- name: add_config_column
-ALTER TABLE {table} ADD COLUMN {column};
+ALTER TABLE {table} ADD {column};
 
 -- name: forget_table
 DELETE FROM rpl_tables WHERE table_name = ?;
@@ -88,7 +88,7 @@ DELETE FROM rpl_tables WHERE table_name = ?;
 DELETE FROM rpl_fields WHERE table_name = ?;
 
 -- name: configure_table
-INSERT INTO rpl_tables (table_name, rpl_allfields, is_docheader, doc_field, doc_draft, natural_keys) VALUES (?, ?, ?, ?, ?, ?);
+INSERT INTO rpl_tables (table_name, rpl_allfields, is_docheader, doc_field, doc_draft, natural_keys, key_generator) VALUES (?, ?, ?, ?, ?, ?, ?);
 
 -- name: configure_field
-INSERT INTO rpl_fields (table_name, field_name, merge) VALUES (?, ?, ?);
+INSERT INTO rpl_fields (table_name, field_name, {merge}) VALUES (?, ?, ?);

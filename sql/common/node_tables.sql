@@ -2,19 +2,20 @@
 
 -- name: rpl_tables
 CREATE TABLE rpl_tables (
-  table_name {name} NOT NULL PRIMARY KEY,
+  table_name {key} NOT NULL PRIMARY KEY,
   rpl_allfields INTEGER DEFAULT 1,
   is_docheader INTEGER DEFAULT 0,
   doc_field {name},
   doc_draft {name},
-  natural_keys INTEGER DEFAULT 0
+  natural_keys INTEGER DEFAULT 0,
+  key_generator {name}
 ){options};
 
 -- name: rpl_fields
 CREATE TABLE rpl_fields (
-  table_name {name} NOT NULL,
-  field_name {name} NOT NULL,
-  merge {name} DEFAULT 'latest',
+  table_name {key} NOT NULL,
+  field_name {key} NOT NULL,
+  {merge} {name} DEFAULT 'latest',
   PRIMARY KEY (table_name, field_name)
 ){options};
 
@@ -27,10 +28,11 @@ CREATE TABLE rpl_node (
   name {name} NOT NULL,
   slot INTEGER NOT NULL,
   lane INTEGER,
-  keeps_to_blocks INTEGER NOT NULL DEFAULT 0,
+  keeps_to_blocks INTEGER DEFAULT 0 NOT NULL,
   hub {text} NOT NULL,
   archive {text},
-  clock_offset BIGINT NOT NULL DEFAULT 0,
+  text_encoding {name},
+  clock_offset BIGINT DEFAULT 0 NOT NULL,
   last_contact BIGINT
 ){options};
 
@@ -57,10 +59,10 @@ CREATE TABLE rpl_sessions (
   session_number BIGINT NOT NULL PRIMARY KEY,
   packed_at BIGINT NOT NULL,
   highest_stamp BIGINT NOT NULL,
-  row_count BIGINT NOT NULL,
-  byte_count BIGINT NOT NULL,
-  archived INTEGER NOT NULL DEFAULT 0,
-  uploaded INTEGER NOT NULL DEFAULT 0,
+  row_total BIGINT NOT NULL,
+  byte_total BIGINT NOT NULL,
+  archived INTEGER DEFAULT 0 NOT NULL,
+  uploaded INTEGER DEFAULT 0 NOT NULL,
   UNIQUE (highest_stamp, session_number),
   UNIQUE (archived, session_number),
   UNIQUE (uploaded, session_number)
@@ -72,7 +74,7 @@ CREATE TABLE rpl_received (
   session_number BIGINT NOT NULL,
   applied_at BIGINT NOT NULL,
   highest_stamp BIGINT NOT NULL,
-  row_count BIGINT NOT NULL,
+  row_total BIGINT NOT NULL,
   PRIMARY KEY (origin, session_number),
   UNIQUE (highest_stamp, origin, session_number)
 ){options};
@@ -80,7 +82,7 @@ CREATE TABLE rpl_received (
 -- name: rpl_conflicts
 -- The text columns are for people, and cut long values. `data` has the conflict whole.
 CREATE TABLE rpl_conflicts (
-  id {name} NOT NULL PRIMARY KEY,
+  id {key} NOT NULL PRIMARY KEY,
   table_name {name} NOT NULL,
   row_key {text} NOT NULL,
   field_name {name},
@@ -99,7 +101,7 @@ CREATE TABLE rpl_conflicts (
 
 -- name: rpl_held
 CREATE TABLE rpl_held (
-  id {name} NOT NULL PRIMARY KEY,
+  id {key} NOT NULL PRIMARY KEY,
   table_name {name} NOT NULL,
   row_key {text} NOT NULL,
   operation {name} NOT NULL,

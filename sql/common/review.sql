@@ -24,7 +24,7 @@ UPDATE rpl_conflicts SET unsent = 0 WHERE unsent = 1;
 
 -- name: counts
 SELECT (SELECT COUNT(*) FROM rpl_held WHERE state = 'held'), (SELECT COUNT(*) FROM rpl_held WHERE state = 'busy'),
-  (SELECT COUNT(*) FROM rpl_conflicts WHERE settled = 0), (SELECT COUNT(*) FROM rpl_conflicts WHERE unsent = 1);
+  (SELECT COUNT(*) FROM rpl_conflicts WHERE settled = 0), (SELECT COUNT(*) FROM rpl_conflicts WHERE unsent = 1) {from_nothing};
 
 -- name: held
 SELECT id, table_name, held_at, data FROM rpl_held;

@@ -8,7 +8,7 @@ SELECT origin, session_number, part, data FROM rpl_blob WHERE {spans};
 SELECT origin, session_number, part FROM rpl_blob WHERE {spans};
 
 -- name: next_origin
-SELECT MIN(origin) FROM rpl_blob WHERE holder = 0 AND origin > ?;
+SELECT origin FROM rpl_blob WHERE holder = 0 AND origin > ? ORDER BY holder, origin {first_row};
 
 -- name: write
 INSERT INTO rpl_blob (holder, origin, session_number, part, data);

@@ -3,6 +3,9 @@
 -- name: name
 TEXT;
 
+-- name: key
+TEXT;
+
 -- name: text
 TEXT;
 
@@ -14,6 +17,15 @@ BLOB;
 
 -- name: blobs_as_they_are
 ;
+
+-- name: merge
+merge;
+
+-- name: from_nothing
+;
+
+-- name: first_row
+LIMIT 1;
 
 -- name: now
 CAST((julianday('now') - 2440587.5) * 86400000 + 0.5 AS INTEGER);

@@ -15,23 +15,25 @@ fn the_demo_leaves_shops_to_play_with(net: &mut Net) {
     run(&["demo", "hubcap-demo"]).expect(1).says("name another folder");
 }
 
-fn example(net: &Net, name: &str) -> Run {
+pub fn example(net: &Net, name: &str) -> Command {
     let binaries = Path::new(env!("CARGO_BIN_EXE_hubcap")).parent().unwrap().to_owned();
     let path =
         std::env::join_paths([binaries].into_iter().chain(std::env::split_paths(&std::env::var_os("PATH").unwrap())));
     let mut script = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples").join(name));
     script.env("PATH", path.unwrap()).env("TMPDIR", net.dir.path());
-    Run::of(script).expect(0)
+    script
 }
 
 fn two_shops(net: &mut Net) {
-    example(net, "two-shops.sh")
+    Run::of(example(net, "two-shops.sh"))
+        .expect(0)
         .says("north: Tea|3.75|3\nsouth: Tea|3.75|3")
         .says("north: Coffee|4.25|18\nsouth: Coffee|4.25|18");
 }
 
 fn accounting(net: &mut Net) {
-    let run = example(net, "accounting.sh")
+    let run = Run::of(example(net, "accounting.sh"))
+        .expect(0)
         .says("north has 6 in stock; documents: typo, sale\nsouth has 6 in stock; documents: typo, sale");
     run.says("north has 3 in stock; documents: corrected, sale\nsouth has 3 in stock; documents: corrected, sale");
 }

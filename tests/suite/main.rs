@@ -4,6 +4,7 @@ mod conformance;
 mod examples;
 mod harness;
 mod samples;
+mod script;
 mod servers;
 mod simulation;
 mod sqlite;
@@ -11,6 +12,7 @@ mod sqlite;
 use harness::{Engine, Net};
 use hubcap_model::Dialect;
 use libtest_mimic::{Arguments, Trial};
+use servers::connections::TRANSPORTS;
 
 /// The simulations run the library in this process.
 #[global_allocator]
@@ -27,7 +29,8 @@ macro_rules! cases {
 }
 
 /// An engine joins the conformance suite and the simulations with a line here.
-const ENGINES: &[Engine] = &[Engine::SQLITE, Engine::POSTGRES, Engine::POSTGRES_NEW, Engine::MARIADB, Engine::MYSQL];
+const ENGINES: &[Engine] =
+    &[Engine::SQLITE, Engine::POSTGRES, Engine::POSTGRES_NEW, Engine::MARIADB, Engine::MYSQL, Engine::FIREBIRD];
 
 /// The hub is on PostgreSQL, and the nodes are on MariaDB, SQLite and PostgreSQL in turn.
 const MIXED: &[Engine] = &[Engine::POSTGRES, Engine::MARIADB, Engine::SQLITE];
@@ -40,8 +43,9 @@ fn main() {
         }
         let own = match engine.dialect {
             Dialect::Sqlite => sqlite::ALL,
-            Dialect::Postgres => &[servers::CASES, servers::connections::CASES, servers::postgres::CASES],
-            _ => &[servers::CASES, servers::connections::CASES, servers::mysql::CASES],
+            Dialect::Postgres => &[servers::CASES, servers::connections::CASES, TRANSPORTS, servers::postgres::CASES],
+            Dialect::Mysql => &[servers::CASES, servers::connections::CASES, TRANSPORTS, servers::mysql::CASES],
+            Dialect::Firebird => &[servers::CASES, servers::connections::CASES, servers::firebird::CASES],
         };
         trials.extend(own.iter().copied().flatten().map(|case| trial(engine.name, &[*engine], case)));
     }
@@ -53,6 +57,8 @@ fn main() {
     trials.push(trial("mixed", &[Engine::POSTGRES, Engine::MARIADB, Engine::MYSQL], &lanes));
     trials.extend(examples::CASES.iter().map(|case| trial("examples", &[Engine::SQLITE], case)));
     trials.extend(samples::trials());
+    let employee: Case = ("employee_on_two_firebirds_and_postgres", samples::employee_on_two_firebirds_and_postgres);
+    trials.push(trial("samples::firebird", &[Engine::FIREBIRD], &employee));
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }
 

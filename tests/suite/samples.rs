@@ -10,6 +10,7 @@ use itertools::Itertools;
 use libtest_mimic::Trial;
 
 use crate::harness::{Db, Engine, Net, plain, settle};
+use crate::servers::firebird::{isql, native_address, recreate};
 
 fn data() -> PathBuf {
     std::env::var_os("HUBCAP_TEST_DATA")
@@ -40,10 +41,16 @@ pub fn trials() -> Vec<Trial> {
 /// Every replicated table's rows, in a spelling that does not depend on the engine.
 fn contents(node: &Db) -> Vec<(String, Vec<String>)> {
     let mut db = node.connect();
+    if let Some(encoding) = node.query("SELECT text_encoding FROM rpl_node")[0][0].as_str() {
+        db.set_encoding(encoding).unwrap();
+    }
     let catalogue = db.catalogue().unwrap();
     let tables = node.query("SELECT table_name FROM rpl_tables").into_iter().map(|name| {
         let table = catalogue.table(name[0].as_str().unwrap()).unwrap();
-        let (columns, mut rows) = ((0..table.columns.len()).collect_vec(), Vec::new());
+        let (columns, mut rows) = (
+            table.columns.iter().positions(|column| !column.generated && !column.is_unreadable()).collect_vec(),
+            Vec::new(),
+        );
         let select = Select { table, columns: &columns, filter: Filter::All, lock: Lock::None };
         let mut keep = |row: &mut [_]| {
             rows.push(row.iter().map(plain).join("|"));
@@ -207,4 +214,43 @@ fn sakila_takes_rentals_at_two_nodes(net: &mut Net) {
         }
         assert_equal(&[&a, &b], before + 2 * (round + 1));
     }
+}
+
+/// Debian's firebird3.0-examples has it.
+pub fn employee_on_two_firebirds_and_postgres(net: &mut Net) {
+    let [a, b, c] = [net.db("a"), net.db("b"), net.db_on(Engine::POSTGRES, "c")];
+    let script = String::from_utf8(unzipped("/usr/share/doc/firebird3.0-common-doc/examples/employee.sql.gz")).unwrap();
+    for node in [&a, &b] {
+        recreate(node, "", "");
+        isql(&[&native_address(node)], script.replace("create database 'employee.fdb';", "").as_bytes());
+    }
+    // The sample takes today's date for some of its rows, so only a copy of it is equal.
+    b.sql("DELETE FROM salary_history");
+    net.install(&a, &["--all", "--encoding", "ISO8859_1"]).expect(1).says("is an array");
+    let without_arrays = ["job=job_title,min_salary,max_salary,job_requirement", "proj_dept_budget=projected_budget"];
+    net.install(
+        &a,
+        &["--all", "--encoding", "ISO8859_1", "--fields", without_arrays[0], "--fields", without_arrays[1]],
+    )
+    .expect(0);
+    net.install(&b, &["--encoding", "ISO8859_1"]).expect(0);
+    net.install(&c, &[]).expect(0);
+    let before: usize = contents(&a).iter().map(|(_, rows)| rows.len()).sum();
+    assert_eq!(c.number("SELECT COUNT(*) FROM employee"), 42);
+
+    for (node, employee) in [(&a, 2), (&b, 4)] {
+        // A trigger adds a row to salary_history.
+        node.sql(&format!("UPDATE employee SET salary = salary + 100.01 WHERE emp_no = {employee}"));
+    }
+    for node in [&a, &b, &c] {
+        node.sql(&format!("INSERT INTO customer (customer, country) VALUES ('Of {}', 'Fiji')", node.name));
+    }
+    b.sql("UPDATE project SET proj_desc = 'Rewritten' WHERE proj_id = 'VBASE'; DELETE FROM sales WHERE po_number = 'V91E0210'");
+    c.sql(
+        "UPDATE customer SET city = 'Genève' WHERE cust_no = 1001; INSERT INTO department (dept_no, department, head_dept) VALUES ('190', 'New', '100');
+         INSERT INTO employee SELECT 200, 'New', 'Head', NULL, hire_date, '190', job_code, job_grade, job_country, salary FROM employee WHERE emp_no = 2;
+         UPDATE department SET mngr_no = 200 WHERE dept_no = '190'",
+    );
+    assert_equal(&[&a, &b, &c], before + 2 + 3 - 1 + 2);
+    assert_eq!(b.rows("SELECT full_name, CAST(city AS VARCHAR(9) CHARACTER SET ISO8859_1) FROM employee, customer WHERE emp_no = 200 AND cust_no = 1001"), "Head, New,Genève");
 }

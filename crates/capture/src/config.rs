@@ -1,7 +1,7 @@
 //! What the user asks for in `rpl_tables` and `rpl_fields`, checked against the table.
 
 use anyhow::{Context, Result, bail, ensure};
-use hubcap_model::{Affinity, Table, Value};
+use hubcap_model::{Affinity, ColumnObstacle, Table, Value};
 use hubcap_session::{Definition, Field, Layout};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
@@ -15,6 +15,8 @@ pub struct TableConfig {
     pub natural_keys: bool,
     /// A document header's field and its draft value.
     pub document: Option<(String, Value)>,
+    /// The Firebird generator that the application takes the key from, where the catalogue does not show it.
+    pub generator: Option<String>,
 }
 
 /// A configuration as `install` resolved it. The triggers in the database were generated from this.
@@ -24,6 +26,7 @@ pub struct Plan {
     pub all_fields: bool,
     pub natural_keys: bool,
     pub document: Option<(String, Value)>,
+    pub generator: Option<String>,
     /// The highest id that the table's first key column could hold when it was published. All nodes share ids out by it.
     pub highest_id: Option<i64>,
     /// The user says that every node's column has been widened since.
@@ -40,9 +43,44 @@ pub fn obstacle(table: &Table) -> Option<String> {
     })
 }
 
+/// Fails, with the remedy, if a column that `travels` cannot.
+fn check_columns(table: &Table, travels: impl Fn(usize) -> bool) -> Result<()> {
+    let (name, key) = (&table.name, table.usable_key().unwrap_or_default());
+    let chosen = || table.columns.iter().enumerate().filter(|(at, column)| travels(*at) && !column.generated);
+    let with = |wanted| {
+        chosen().filter(move |(_, column)| column.obstacle == Some(wanted)).map(|(_, column)| &column.name).join(", ")
+    };
+    let undeclared = with(ColumnObstacle::UnknownEncoding);
+    ensure!(
+        undeclared.is_empty(),
+        "table {name} has text in the character set NONE ({undeclared}); name the real one, as in --encoding WIN1251"
+    );
+    for (obstacle, what) in
+        [(ColumnObstacle::Array, "an array"), (ColumnObstacle::UnknownType, "of a type that hubcap does not know")]
+    {
+        let rest = chosen()
+            .filter(|(at, column)| column.obstacle.is_none() && !key.contains(at))
+            .map(|(_, column)| &column.name);
+        ensure!(
+            with(obstacle).is_empty(),
+            "{name}.{} is {what}, which cannot be replicated; leave it out with --fields {name}={}",
+            with(obstacle),
+            rest.format(",")
+        );
+    }
+    Ok(())
+}
+
 impl TableConfig {
     pub fn whole(table: &str) -> Self {
-        Self { table: table.to_owned(), all_fields: true, fields: Vec::new(), natural_keys: false, document: None }
+        Self {
+            table: table.to_owned(),
+            all_fields: true,
+            fields: Vec::new(),
+            natural_keys: false,
+            document: None,
+            generator: None,
+        }
     }
 
     /// Lists a field, if it is not listed yet.
@@ -120,6 +158,11 @@ impl TableConfig {
             counters[at] = Some(false);
             document = Some((table.columns[at].name.clone(), draft.clone()));
         }
+        check_columns(table, |at| key.contains(&at) || counters[at].is_some())?;
+        ensure!(
+            self.generator.is_none() || table.columns[key[0]].kind.int_range().is_some(),
+            "the key of table {name} is not a whole number, so it can have no generator"
+        );
         let fields = table.columns.iter().enumerate().filter(|(at, column)| !key.contains(at) && !column.generated);
         let fields = fields
             .filter_map(|(at, column)| Some(Field { name: column.name.clone(), counter: counters[at]? }))
@@ -138,6 +181,7 @@ impl TableConfig {
             all_fields: self.all_fields,
             natural_keys: self.natural_keys,
             document,
+            generator: self.generator.clone(),
         })
     }
 }

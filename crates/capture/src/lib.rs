@@ -1,6 +1,7 @@
 //! From `rpl_tables`, `rpl_fields` and a schema to the SQL that logs changes. No I/O.
 
 mod config;
+pub mod firebird;
 pub mod log;
 pub mod mysql;
 pub mod postgres;

@@ -28,11 +28,15 @@ pub struct Document {
 }
 
 impl Replicated {
-    pub fn bind(id: u32, mut plan: Plan, table: Table) -> Result<Self> {
+    pub fn bind(id: u32, mut plan: Plan, mut table: Table) -> Result<Self> {
         let key = plan.layout.key.iter().map(|name| {
             table.column_named(name).with_context(|| format!("table {} has lost its key column {name}", table.name))
         });
-        let key = key.collect::<Result<_>>()?;
+        let key: Vec<_> = key.collect::<Result<_>>()?;
+        if let Some(generator) = &plan.generator {
+            let column = &mut table.columns[key[0]];
+            (column.auto_numbered, column.counter) = (true, Some(crate::firebird::quote(generator)));
+        }
         plan.layout.fields.retain(|field| table.column_named(&field.name).is_some());
         let fields = plan.layout.fields.iter().filter_map(|field| table.column_named(&field.name)).collect();
         let counters = plan.layout.fields.iter().map(|field| field.counter).collect();
@@ -109,7 +113,7 @@ impl Replicated {
     }
 
     pub fn definition(&self, dialect: Dialect) -> Definition {
-        let Plan { all_fields, natural_keys, document, .. } = self.plan.clone();
-        Definition { dialect, table: self.table.clone(), all_fields, natural_keys, document }
+        let Plan { all_fields, natural_keys, document, generator, .. } = self.plan.clone();
+        Definition { dialect, table: self.table.clone(), all_fields, natural_keys, document, generator }
     }
 }

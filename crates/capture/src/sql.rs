@@ -51,7 +51,19 @@ pub fn fill(template: &str, values: &[(&str, &str)]) -> String {
 pub fn quote(dialect: Dialect, name: &str) -> String {
     match dialect {
         Dialect::Mysql => format!("`{}`", name.replace('`', "``")),
+        Dialect::Firebird => format!("\"{}\"", swap_case(name).replace('"', "\"\"")),
         _ => format!("\"{}\"", name.replace('"', "\"\"")),
+    }
+}
+
+/// Turns Firebird's spelling of a name into hubcap's, and back. A name that needs no quotes is stored in capitals there,
+/// and is in lower case here as on other engines. One in lower case there takes the capitals, so that no two meet.
+pub fn swap_case(name: &str) -> String {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_$".contains(&byte));
+    match (name.bytes().any(|byte| byte.is_ascii_uppercase()), name.bytes().any(|byte| byte.is_ascii_lowercase())) {
+        (true, false) if is_plain => name.to_ascii_lowercase(),
+        (false, true) if is_plain => name.to_ascii_uppercase(),
+        _ => name.to_owned(),
     }
 }
 

@@ -23,7 +23,8 @@ Examples:
   hubcap install shop2.db --hub hub.db --node shop2
   hubcap sync shop1.db --quiet
 
-DB and HUB are a SQLite file's path, postgres://user@host:port/db or mysql://user@host:port/db.
+DB and HUB are a SQLite file's path, postgres://user@host:port/db, mysql://user@host:port/db
+or firebird://user@host:port/path-or-alias.
 
 Exit status:
   0  done

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use hubcap_model::Dialect;
 
+use crate::firebird::Firebird;
 use crate::mysql::Mysql;
 use crate::postgres::Postgres;
 use crate::server::Server;
@@ -34,13 +35,14 @@ pub enum Open {
 
 impl Address {
     pub fn parse(text: &str) -> Result<Self> {
-        const KINDS: &str = "give a SQLite file's path, postgres://user@host/database or mysql://user@host/database";
+        const KINDS: &str =
+            "give a SQLite file's path, or SCHEME://user@host/database with the scheme postgres, mysql or firebird";
         ensure!(!text.trim().is_empty(), "the address is empty; {KINDS}");
         let Some((scheme, rest)) =
             text.trim().split_once("://").or(text.split_once(':').filter(|(scheme, _)| *scheme == "dbf"))
         else {
             // As a path it would be shown, password and all.
-            let is_mistyped = ["postgres", "postgresql", "mysql", "mariadb"]
+            let is_mistyped = ["postgres", "postgresql", "mysql", "mariadb", "firebird"]
                 .iter()
                 .any(|scheme| text.trim().to_lowercase().starts_with(&format!("{scheme}:")));
             ensure!(!is_mistyped, "the address lacks its //; {KINDS}");
@@ -49,6 +51,7 @@ impl Address {
         let dialect = match scheme.to_lowercase().as_str() {
             "postgres" | "postgresql" => Dialect::Postgres,
             "mysql" | "mariadb" => Dialect::Mysql,
+            "firebird" => Dialect::Firebird,
             _ => bail!("this hubcap has no engine for {scheme}: addresses; {KINDS}"),
         };
         Ok(Self::Server(Box::new(Server::parse(dialect, rest)?)))
@@ -71,6 +74,7 @@ impl Address {
         let timeout = server.timeout.unwrap_or(if is_hub { HUB_TIMEOUT } else { NODE_TIMEOUT });
         Ok(match server.dialect {
             Dialect::Postgres => Box::new(Postgres::open(server, password, timeout)?),
+            Dialect::Firebird => Box::new(Firebird::open(server, password, timeout)?),
             _ => Box::new(Mysql::open(server, password, timeout)?),
         })
     }

@@ -10,6 +10,8 @@ pub struct Catalogue {
     pub passed_over: Vec<(String, &'static str)>,
     pub own_tables: Vec<Table>,
     pub own_triggers: Vec<OwnTrigger>,
+    /// Firebird's, which belong to no table.
+    pub generators: Vec<String>,
     /// Where `rpl_*` tables live, on engines that have schemas.
     pub schema: Option<String>,
 }
@@ -41,7 +43,7 @@ impl Catalogue {
 
 /// An application may have an `rpl_…` table of its own, which `uninstall` must leave alone.
 pub fn is_own_table(name: &str) -> bool {
-    const STATE: [&str; 12] = [
+    const STATE: [&str; 14] = [
         "tables",
         "fields",
         "node",
@@ -54,6 +56,8 @@ pub fn is_own_table(name: &str) -> bool {
         "blob",
         "hub",
         "hub_nodes",
+        "lock",
+        "gate",
     ];
     name.to_lowercase().strip_prefix("rpl_").is_some_and(|rest| {
         let numbered = rest.strip_prefix("log_").or(rest.strip_prefix("undo_"));

@@ -23,6 +23,8 @@ pub struct Capabilities {
     pub single_writer: bool,
     /// No committed row can lack its parent.
     pub enforces_foreign_keys: bool,
+    /// The writes of a cycle are checked only when all are made.
+    pub writes_cycles_at_once: bool,
     /// A table can be emptied without any trigger firing.
     pub truncates_unlogged: bool,
     /// A new id is above every id in its table, wherever the counter was put.
@@ -41,6 +43,8 @@ pub enum Transaction {
     Write,
     /// As `Write`, under the rules that the application's own edits meet.
     Edit,
+    /// As `Write`, for DDL.
+    Define,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -126,6 +130,11 @@ pub trait Database {
     /// Keeps other runs of hubcap off this node until the connection ends, however it ends. Does not wait.
     fn lock_run(&mut self) -> Result<()>;
 
+    /// Gives up that lock, where it would keep our own tables from being dropped.
+    fn prepare_to_drop_all(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     fn begin(&mut self, transaction: Transaction) -> Result<()>;
 
     /// The first thing in a [`Transaction::Snapshot`] that reads `tables`: no DDL on them gets past it.
@@ -133,7 +142,7 @@ pub trait Database {
         Ok(())
     }
 
-    /// Begins again if DDL has ended the transaction, as it does on MySQL.
+    /// Commits and begins again, where DDL cannot share a transaction with what follows it.
     fn begin_if_ended(&mut self, _transaction: Transaction) -> Result<()> {
         Ok(())
     }
@@ -150,6 +159,22 @@ pub trait Database {
 
     /// Runs one statement on our own tables, with a `?` for each parameter, and returns its rows.
     fn query(&mut self, sql: &str, parameters: &[Value]) -> Result<Vec<Row>>;
+
+    /// Completes `insert`, which lacks its VALUES, for rows of `width` values each.
+    fn insert(&mut self, insert: &str, width: usize, values: &[Value]) -> Result<()> {
+        let tuples = vec![format!("({})", vec!["?"; width].join(", ")); values.len() / width];
+        self.query(&format!("{insert} VALUES {}", tuples.join(", ")), values).map(|_| ())
+    }
+
+    /// Says what text without a declared character set is in. It comes before the catalogue is read.
+    fn set_encoding(&mut self, _name: &str) -> Result<()> {
+        anyhow::bail!("this engine knows its own character sets; leave out --encoding")
+    }
+
+    /// Other programs' connections, if statements that they have prepared would not fire a new trigger.
+    fn deaf_connections(&mut self) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
 
     fn has_table(&mut self, name: &str) -> Result<bool>;
 

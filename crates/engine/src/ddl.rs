@@ -29,7 +29,8 @@ impl Creation {
         for definition in definitions {
             let mut table = definition.table.clone();
             let mut lacks = std::mem::take(&mut table.untranslated);
-            let is_stored = |at: usize| !definition.table.columns[at].generated;
+            let is_stored =
+                |at: usize| !definition.table.columns[at].generated && definition.table.columns[at].obstacle.is_none();
             table.indexes.retain(|index| {
                 let is_plain = !index.computed && index.columns().all(is_stored);
                 lacks.extend((!is_plain).then(|| format!("the computed index {}", index.name)));
@@ -48,6 +49,10 @@ impl Creation {
             }
             let generated = table.columns.iter().filter(|column| column.generated);
             lacks.extend(generated.map(|column| format!("the generated column {}", column.name)));
+            for column in table.columns.iter_mut().filter(|column| column.obstacle.is_some() && !column.generated) {
+                lacks.push(format!("the column {}", column.name));
+                column.generated = true;
+            }
             translate(&mut table, definition.dialect, &mut lacks)?;
             for column in &mut table.columns {
                 let default = match column.default.take() {
@@ -99,8 +104,8 @@ impl Creation {
             };
             for (ours, theirs) in key.columns.iter().zip(referred).filter(|_| is_translated) {
                 let ours = &mut table.columns[*ours];
-                (ours.kind, ours.native, ours.collation) =
-                    (theirs.kind.clone(), theirs.native.clone(), theirs.collation.clone());
+                (ours.kind, ours.native) = (theirs.kind.clone(), theirs.native.clone());
+                (ours.charset, ours.collation) = (theirs.charset.clone(), theirs.collation.clone());
             }
             table.foreign_keys.push(key);
         }
@@ -135,7 +140,7 @@ impl Creation {
         let namesakes =
             all().flat_map(|table| &table.indexes).filter(|other| other.name.eq_ignore_ascii_case(&index.name));
         let is_free = namesakes.count() == 1 && !all().any(|table| table.name.eq_ignore_ascii_case(&index.name));
-        if is_free && !index.name.starts_with("sqlite_") && index.name.len() < 60 {
+        if is_free && !["sqlite_", "rdb$"].iter().any(|own| index.name.starts_with(own)) && index.name.len() < 60 {
             return index.name.clone();
         }
         let stem: String = table.bare_name().chars().take(12).collect();
@@ -155,6 +160,33 @@ fn is_portable(value: &Value, column: &Column, dialect: Dialect) -> bool {
         Kind::Float { .. } | Kind::Decimal(_) => value.to_decimal().is_some(),
         _ => true,
     }
+}
+
+/// Other engines ignore the case of a plain name. Only in lower case does it go on working here without quotes.
+pub(crate) fn fold_names(table: &mut Table) {
+    let columns = table.columns.iter_mut().map(|column| &mut column.name);
+    let names = columns.chain(table.indexes.iter_mut().map(|index| &mut index.name)).chain([&mut table.name]);
+    names
+        .filter(|name| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_'))
+        .for_each(|name| name.make_ascii_lowercase());
+}
+
+/// The columns of each primary, unique and foreign key.
+pub(crate) fn keys(table: &Table) -> Vec<Vec<usize>> {
+    let unique = table.indexes.iter().filter(|index| index.unique).map(|index| index.columns().collect_vec());
+    unique.chain(table.foreign_keys.iter().map(|key| key.columns.clone())).chain([table.primary_key.clone()]).collect()
+}
+
+/// For each column that is in a key, how many characters it may have, if its keys' text columns share `index_chars`.
+pub(crate) fn key_rooms(table: &Table, index_chars: u32) -> Vec<Option<u32>> {
+    let is_text = |at: &&usize| {
+        matches!(table.columns[**at].kind, Kind::Text { .. } | Kind::Blob { .. } | Kind::Json | Kind::Other)
+    };
+    let room = |key: &Vec<usize>| {
+        (index_chars / u32::try_from(key.iter().filter(is_text).count()).unwrap_or(1).max(1)).min(255)
+    };
+    let keys = keys(table);
+    (0..table.columns.len()).map(|at| keys.iter().filter(|key| key.contains(&at)).map(room).min()).collect()
 }
 
 /// `CREATE TABLE` around its columns and constraints.
@@ -199,5 +231,5 @@ pub(crate) fn log_statements(
 ) -> Vec<String> {
     let Some(existing) = existing else { return create(log.columns.iter().map(declare).collect()) };
     let lacking = log.columns.iter().filter(|column| existing.column_named(&column.name).is_none());
-    lacking.map(|column| format!("ALTER TABLE {} ADD COLUMN {}", quote_table(dialect, log), declare(column))).collect()
+    lacking.map(|column| format!("ALTER TABLE {} ADD {}", quote_table(dialect, log), declare(column))).collect()
 }

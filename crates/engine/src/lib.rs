@@ -6,6 +6,7 @@ mod catalogue;
 mod database;
 mod ddl;
 mod error;
+mod firebird;
 mod mysql;
 mod passwords;
 mod postgres;

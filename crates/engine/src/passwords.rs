@@ -18,7 +18,9 @@ pub fn advice(server: &Server) -> String {
     let host = if server.is_socket() { "localhost".to_owned() } else { server.host.replace(':', "\\:") };
     format!(
         "put the line {host}:{}:{}:{}:PASSWORD in {file}, which only you may read (blanks at its end count)",
-        server.port, server.database, server.user
+        server.port,
+        server.database.replace('\\', "\\\\").replace(':', "\\:"),
+        server.user
     )
 }
 
@@ -39,8 +41,10 @@ pub fn find(server: &Server, is_hub: bool) -> Result<Option<String>> {
             return Ok(Some(password));
         }
     }
-    if is_postgres {
-        return Ok(variable("PGPASSWORD"));
+    match server.dialect {
+        Dialect::Postgres => return Ok(variable("PGPASSWORD")),
+        Dialect::Firebird => return Ok(variable("ISC_PASSWORD")),
+        _ => {}
     }
     let options = in_home(".my.cnf").and_then(|file| ini::Ini::load_from_file_noescape(file).ok());
     let client = options.as_ref().and_then(|options| options.section(Some("client")));

@@ -11,7 +11,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_perc
 use url::Url;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
-const ESCAPED_IN_OPTIONS: &AsciiSet = &ESCAPED.remove(b'/');
+const ESCAPED_IN_PATHS: &AsciiSet = &ESCAPED.remove(b'/');
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tls {
@@ -31,6 +31,8 @@ pub struct Server {
     pub port: u16,
     pub user: String,
     pub database: String,
+    /// Firebird's SQL role.
+    pub(crate) role: Option<String>,
     /// Only what the URL itself says.
     pub(crate) password: Option<String>,
     pub(crate) tls: Option<Tls>,
@@ -40,6 +42,15 @@ pub struct Server {
     pub(crate) timeout: Option<Duration>,
     /// The options as they are shown and stored.
     options: Vec<(String, String)>,
+}
+
+/// An engine's scheme, its usual port, and the variable that names its user.
+fn conventions(dialect: Dialect) -> (&'static str, u16, &'static str) {
+    match dialect {
+        Dialect::Postgres => ("postgres", 5432, "PGUSER"),
+        Dialect::Firebird => ("firebird", 3050, "ISC_USER"),
+        _ => ("mysql", 3306, "USER"),
+    }
 }
 
 impl Server {
@@ -52,12 +63,18 @@ impl Server {
         let (user, password) = login.split_once(':').map_or((login, None), |(user, password)| (user, Some(password)));
         ensure!(!user.contains('?'), "an option in the address has an @; write it as %40");
         let url = Url::parse(&format!("server://{place}")).ok().context(FORM)?;
+        let (_, port, user_variable) = conventions(dialect);
+        let path = decode(url.path().trim_matches('/'));
+        // An alias has no slash, and a path on Windows starts with its drive.
+        let is_unix_path =
+            dialect == Dialect::Firebird && (url.path().starts_with("//") || path.contains('/')) && !path.contains(':');
         let mut server = Self {
             dialect,
             host: decode(url.host_str().unwrap_or("localhost").trim_matches(['[', ']'])),
-            port: url.port().unwrap_or(if dialect == Dialect::Postgres { 5432 } else { 3306 }),
+            port: url.port().unwrap_or(port),
             user: decode(user),
-            database: decode(url.path().trim_matches('/')),
+            database: if is_unix_path { format!("/{}", path.trim_start_matches('/')) } else { path },
+            role: None,
             password: password.map(decode),
             tls: None,
             authority_file: None,
@@ -70,7 +87,7 @@ impl Server {
             server.set(&name.to_lowercase(), decode(value))?;
         }
         if server.user.is_empty() {
-            server.user = ["PGUSER", "USER", "LOGNAME", "USERNAME"]
+            server.user = [user_variable, "USER", "LOGNAME", "USERNAME"]
                 .iter()
                 .find_map(|name| std::env::var(name).ok())
                 .context(FORM)?;
@@ -92,6 +109,7 @@ impl Server {
         match known.as_str() {
             "host" | "socket" => self.host.clone_from(&value),
             "user" => self.user.clone_from(&value),
+            "role" if self.dialect == Dialect::Firebird => self.role = Some(value.clone()),
             "password" => self.password = Some(value.clone()),
             "port" => self.port = value.parse().context("port takes a number")?,
             "connecttimeout" => self.connect_timeout = seconds()?,
@@ -113,7 +131,7 @@ impl Server {
                 });
             }
             _ => bail!(
-                "the address has an unknown option; hubcap knows sslmode, sslrootcert, host, socket, connect_timeout and timeout"
+                "the address has an unknown option; hubcap knows sslmode, sslrootcert, host, socket, role, connect_timeout and timeout"
             ),
         }
         // The others are shown in their usual place, or in the password's case not at all.
@@ -152,19 +170,17 @@ pub const TLS_REMEDY: &str =
 /// Never shows the password, and parses back to the same server.
 impl fmt::Display for Server {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let scheme = if self.dialect == Dialect::Postgres { "postgres" } else { "mysql" };
-        let [user, host, database] =
-            [&self.user, &self.host, &self.database].map(|part| utf8_percent_encode(part, ESCAPED));
+        let (scheme, ..) = conventions(self.dialect);
+        let [user, host] = [&self.user, &self.host].map(|part| utf8_percent_encode(part, ESCAPED));
+        let database = utf8_percent_encode(
+            &self.database,
+            if self.dialect == Dialect::Firebird { ESCAPED_IN_PATHS } else { ESCAPED },
+        );
         let host =
             if self.host.contains(':') && !self.is_socket() { format!("[{}]", self.host) } else { host.to_string() };
         write!(out, "{scheme}://{user}@{host}:{}/{database}", self.port)?;
         for (nth, (name, value)) in self.options.iter().enumerate() {
-            write!(
-                out,
-                "{}{name}={}",
-                if nth == 0 { '?' } else { '&' },
-                utf8_percent_encode(value, ESCAPED_IN_OPTIONS)
-            )?;
+            write!(out, "{}{name}={}", if nth == 0 { '?' } else { '&' }, utf8_percent_encode(value, ESCAPED_IN_PATHS))?;
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use hubcap_capture::TableConfig;
-use hubcap_engine::{Address, Database, Open};
+use hubcap_engine::{Address, Catalogue, Database, Open};
 use hubcap_model::Table;
 use itertools::Itertools;
 
@@ -31,11 +31,13 @@ pub fn obstacle(db: &mut dyn Database, table: &Table) -> Result<Option<String>> 
     Ok((nulls > 0).then(|| format!("{nulls} of its rows have NULL in the key; give them a key")))
 }
 
-pub fn check(address: &Address) -> Result<CheckReport> {
+/// `encoding` is as for `install`.
+pub fn check(address: &Address, encoding: Option<&str>) -> Result<CheckReport> {
     let mut db = address.open(Open::Existing).with_context(|| address.to_string())?;
+    let node = Identity::read(&mut *db).with_context(|| address.to_string())?.map(|identity| identity.name);
+    encoding.iter().try_for_each(|name| db.set_encoding(name))?;
     let catalogue = db.catalogue().with_context(|| address.to_string())?;
-    let mut report =
-        CheckReport { node: Identity::read(&mut *db)?.map(|identity| identity.name), ..CheckReport::default() };
+    let mut report = CheckReport { node, ..CheckReport::default() };
     let listed = config::read(&mut *db, &catalogue).unwrap_or_else(|error| {
         report.problems.push(format!("{error:#}"));
         Vec::new()
@@ -52,6 +54,7 @@ pub fn check(address: &Address) -> Result<CheckReport> {
             (None, config) => match config.unwrap_or_else(|| TableConfig::whole(&name)).resolve(table, None) {
                 Ok(plan) => {
                     report.advice.extend(likely_counters(table, &plan, &catalogue.tables));
+                    report.advice.extend(unknown_generator(table, &plan, &catalogue));
                     report.replicated.push((name, describe(table, &plan)));
                 }
                 Err(error) => report.problems.push(format!("{error:#}")),
@@ -71,6 +74,17 @@ pub fn check(address: &Address) -> Result<CheckReport> {
             .extend(Node::open_to_read(address).map_or_else(|error| vec![format!("{error:#}")], |node| node.drift()));
     }
     Ok(report)
+}
+
+/// An application may call a generator itself, and then nothing in the catalogue ties it to a key.
+pub fn unknown_generator(table: &Table, plan: &hubcap_capture::Plan, catalogue: &Catalogue) -> Option<String> {
+    let [key] = table.usable_key()?[..] else { return None };
+    let (name, column) = (&table.name, &table.columns[key]);
+    let is_own_number =
+        column.kind.int_range().is_some() && table.foreign_keys.iter().all(|foreign| foreign.columns != [key]);
+    (is_own_number && !column.auto_numbered && plan.generator.is_none() && !catalogue.generators.is_empty()).then(|| {
+        format!("no generator is known for {name}.{}; if it has one, install with --generator {name}=GENERATOR, or nodes will use the same ids", column.name)
+    })
 }
 
 /// Numbers that a trigger adds to, or whose names suggest it. Merged by the latest edit, they would lose sales.

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use hubcap_capture::TableConfig;
-use hubcap_capture::sql::quote_table;
+use hubcap_capture::sql::{quote, quote_table};
 use hubcap_engine::{Catalogue, Database, Row, Select};
 use hubcap_model::{Value, find_name};
 use itertools::Itertools;
@@ -10,13 +10,14 @@ use itertools::Itertools;
 use crate::node::SQL;
 use crate::store;
 
-const TABLE_COLUMNS: [(&str, &str); 6] = [
+const TABLE_COLUMNS: [(&str, &str); 7] = [
     ("table_name", "{name}"),
     ("rpl_allfields", "INTEGER DEFAULT 1"),
     ("is_docheader", "INTEGER DEFAULT 0"),
     ("doc_field", "{name}"),
     ("doc_draft", "{name}"),
     ("natural_keys", "INTEGER DEFAULT 0"),
+    ("key_generator", "{name}"),
 ];
 const FIELD_COLUMNS: [(&str, &str); 3] =
     [("table_name", "{name}"), ("field_name", "{name}"), ("merge", "{name} DEFAULT 'latest'")];
@@ -64,6 +65,14 @@ pub fn table_name(catalogue: &Catalogue, typed: &str) -> String {
     catalogue.table(typed).or(catalogue.table(typed.trim())).map_or(typed.trim(), |table| &table.name).to_owned()
 }
 
+pub fn generator_name(catalogue: &Catalogue, typed: &str) -> Result<String> {
+    let found = find_name(catalogue.generators.iter().map(String::as_str), typed.trim());
+    let known = if catalogue.generators.is_empty() { "none".to_owned() } else { catalogue.generators.join(", ") };
+    Ok(catalogue.generators
+        [found.with_context(|| format!("there is no generator {typed}; this database has {known}"))?]
+    .clone())
+}
+
 pub fn position(configs: &[TableConfig], name: &str) -> Option<usize> {
     find_name(configs.iter().map(|config| config.table.as_str()), name)
 }
@@ -83,7 +92,8 @@ pub fn read(db: &mut dyn Database, catalogue: &Catalogue) -> Result<Vec<TableCon
             document = Some((field, draft_value(text(&row[4]).as_deref())));
         }
         let (all_fields, natural_keys) = (flag(&row, 1, true)?, flag(&row, 5, false)?);
-        configs.push(TableConfig { table, all_fields, fields: Vec::new(), natural_keys, document });
+        let generator = text(&row[6]).map(|typed| generator_name(catalogue, &typed)).transpose()?;
+        configs.push(TableConfig { table, all_fields, fields: Vec::new(), natural_keys, document, generator });
     }
     for row in rows(db, catalogue, "rpl_fields", &FIELD_COLUMNS)? {
         let (Some(table), Some(field)) = (text(&row[0]), text(&row[1])) else {
@@ -116,7 +126,7 @@ pub fn missing_columns(db: &dyn Database, catalogue: &Catalogue) -> Vec<String> 
         .filter_map(|(name, columns)| Some((catalogue.own_table(name)?, columns)))
         .flat_map(|(table, columns)| {
             columns.iter().filter(|(name, _)| table.column_named(name).is_none()).map(|(name, declared)| {
-                let column = format!("{name} {}", store::in_dialect(db, declared));
+                let column = format!("{} {}", quote(db.dialect(), name), store::in_dialect(db, declared));
                 SQL.fill("add_config_column", &[("table", &quote_table(db.dialect(), table)), ("column", &column)])
             })
         });
@@ -152,11 +162,15 @@ pub fn write(
             field.into(),
             draft.into(),
             config.natural_keys.into(),
+            config.generator.as_deref().into(),
         ];
         db.query(SQL.get("configure_table"), &row)?;
         for field in &config.fields {
             let merge = if field.counter { "counter" } else { "latest" };
-            db.query(SQL.get("configure_field"), &[table.clone(), field.name.as_str().into(), merge.into()])?;
+            db.query(
+                &store::in_dialect(db, SQL.get("configure_field")),
+                &[table.clone(), field.name.as_str().into(), merge.into()],
+            )?;
         }
     }
     Ok(())

@@ -5,8 +5,8 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
 use hubcap_capture::log::Entry;
-use hubcap_engine::{Database, Lock, Transaction, Verb, Write};
-use hubcap_model::{Key, Table, Value};
+use hubcap_engine::{Database, Lock, Transaction, Verb};
+use hubcap_model::{Key, Value};
 use hubcap_session::Loss;
 use hubcap_session::merge::KeyHistory;
 use itertools::Itertools;
@@ -19,7 +19,7 @@ use crate::review::{pick, write_row};
 use crate::rows::{self, Rows};
 use crate::schema::{Link, Schema};
 use crate::shelf::{Shelf, Span};
-use crate::{SyncReport, logs, store};
+use crate::{SyncReport, logs, renumbering, store};
 
 /// Dependants are followed this far, which also ends a walk round rows that refer to each other.
 const MAX_DEPTH: usize = 64;
@@ -156,22 +156,8 @@ impl Node {
         if let Err(misfit) = replicated.table.columns[column].fit(&new) {
             bail!("{misfit}; name another with --key");
         }
-        // Children first, so that a cascade finds nothing left to do.
-        let columns = referring_columns(&schema.catalogue.tables, &replicated.table, column)
-            .into_iter()
-            .rev()
-            .map(|(table, at)| (table, [at]))
-            .collect_vec();
-        let values = [&key[0], &new];
-        let writes = columns.iter().map(|(table, column)| Write {
-            table,
-            verb: Verb::Update,
-            key: column,
-            columns: column,
-            values: &values,
-            is_cycle: true,
-        });
-        self.db.transact(Transaction::Edit, |db| db.write(&writes.collect_vec()))?;
+        let (tables, table) = (&schema.catalogue.tables, &replicated.table);
+        self.db.transact(Transaction::Edit, |db| renumbering::move_key(db, tables, table, column, &key[0], &new))?;
         Ok(new)
     }
 }
@@ -200,27 +186,4 @@ fn with_dependants(db: &mut dyn Database, schema: &Schema, table: usize, key: &K
         level = next;
     }
     Ok(depths.into_iter().sorted_by_key(|(row, depth)| (*depth, row.clone())).map(|(row, _)| row).collect())
-}
-
-/// A column, and every column whose foreign keys lead to it, in replicated tables or not.
-fn referring_columns<'a>(tables: &'a [Table], table: &'a Table, column: usize) -> Vec<(&'a Table, usize)> {
-    let (mut found, mut next) = (vec![(table, column)], 0);
-    while let Some(&(parent, referred)) = found.get(next) {
-        for (child, key) in tables.iter().flat_map(|child| child.foreign_keys.iter().map(move |key| (child, key))) {
-            let is_to_parent =
-                hubcap_model::find_table(tables, &key.parent).is_some_and(|table| table.name == parent.name);
-            let pairs = key
-                .columns
-                .iter()
-                .zip(&key.parent_columns)
-                .filter(|(_, name)| is_to_parent && parent.column_named(name) == Some(referred));
-            for (column, _) in pairs {
-                if found.iter().all(|(table, at)| (&table.name, at) != (&child.name, column)) {
-                    found.push((child, *column));
-                }
-            }
-        }
-        next += 1;
-    }
-    found
 }

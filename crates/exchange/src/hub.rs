@@ -134,7 +134,7 @@ impl Hub {
 
     /// Lists a new node, and founds the network if there is none. Returns the node's slot.
     pub fn register(&mut self, identity: &Identity, counters_climb: bool) -> Result<u32> {
-        self.db.transact(Transaction::Write, |db| {
+        self.db.transact(Transaction::Define, |db| {
             TABLES.iter().try_for_each(|file| store::missing_tables(db, *file)?.iter().try_for_each(|sql| db.run(sql)))
         })?;
         // A slot or the network's row can be taken between the read and the write, which their keys then refuse.

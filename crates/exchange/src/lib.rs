@@ -19,6 +19,7 @@ mod numbering;
 mod observer;
 mod overflow;
 mod pack;
+mod renumbering;
 mod review;
 mod rows;
 mod schema;

@@ -60,10 +60,12 @@ pub fn trail_of(db: &mut dyn Database, log: &Log, key: &Key) -> Result<Trail> {
 /// Which of `logs` have entries.
 pub fn with_entries(db: &mut dyn Database, logs: &[Log]) -> Result<Vec<bool>> {
     let mut found = Vec::new();
-    for logs in logs.chunks(500) {
+    // A statement on Firebird reads at most 255 tables.
+    for logs in logs.chunks(200) {
         let tests = logs.iter().map(|log| quote_table(db.dialect(), &log.table));
         let tests = tests.map(|log| format!("CASE WHEN EXISTS (SELECT 1 FROM {log}) THEN 1 ELSE 0 END")).join(", ");
-        let row = crate::store::one_row(db, &format!("SELECT {tests}"), &[])?;
+        let sql = format!("SELECT {tests} {}", db.types().get("from_nothing"));
+        let row = crate::store::one_row(db, &sql, &[])?;
         found.extend((0..logs.len()).map(|at| row.int::<i64>(at).is_ok_and(|flag| flag != 0)));
     }
     Ok(found)

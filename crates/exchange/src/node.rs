@@ -40,6 +40,8 @@ pub struct Identity {
     pub keeps_to_blocks: bool,
     pub hub: String,
     pub archive: Option<PathBuf>,
+    /// What text without a declared character set is in.
+    pub encoding: Option<String>,
     /// The hub's clock less this database's.
     pub clock_offset: Millis,
     pub last_contact: Option<Millis>,
@@ -86,13 +88,17 @@ impl Capture {
 }
 
 impl Identity {
+    /// Also tells `db` its encoding.
     pub fn read(db: &mut dyn Database) -> Result<Option<Self>> {
         if !db.has_table("rpl_node")? {
             return Ok(None);
         }
         let Some(row) = db.query(SQL.get("identity"), &[])?.pop() else { return Ok(None) };
         store::check_version(row.int(0)?)?;
+        let encoding = row[11].as_str().map(str::to_owned);
+        encoding.iter().try_for_each(|name| db.set_encoding(name))?;
         Ok(Some(Self {
+            encoding,
             network: row.int(1)?,
             origin: row.origin(2)?,
             name: row.text(3)?.to_owned(),

@@ -7,7 +7,6 @@
 //!   does that, lanes would cross its blocks, so nodes with a lane keep to blocks as well.
 
 use anyhow::{Context, Result};
-use hubcap_capture::Replicated;
 use hubcap_engine::{Database, STRIDE};
 use hubcap_model::Table;
 use hubcap_session::Header;
@@ -48,6 +47,11 @@ impl Counter<'_> {
         format!("{}.{}", self.definition.name, self.definition.columns[self.column].name)
     }
 
+    /// Its sequence or generator, which other columns may share.
+    fn source(&self) -> Option<&String> {
+        self.definition.columns[self.column].counter.as_ref()
+    }
+
     fn block(&self) -> i64 {
         if self.is_narrow { 1 << 16 } else { 1 << 22 }
     }
@@ -59,9 +63,14 @@ impl Counter<'_> {
 }
 
 /// The auto-numbered columns that can be shared out, and a line for each that cannot.
-fn counters<'a>(db: &dyn Database, tables: &'a [Replicated]) -> (Vec<Counter<'a>>, Vec<String>) {
+fn counters<'a>(db: &dyn Database, schema: &'a Schema) -> (Vec<Counter<'a>>, Vec<String>) {
     let (mut counters, mut left) = (Vec::new(), Vec::new());
-    for (table, replicated) in tables.iter().enumerate() {
+    // Several columns may draw from one sequence or generator, and then the narrowest says how far it can go.
+    let all = schema.tables.iter().map(|replicated| &replicated.table).chain(&schema.catalogue.tables);
+    let drawing =
+        all.flat_map(|table| &table.columns).filter_map(|column| column.counter.as_ref().zip(column.highest_id()));
+    let shared_limits = drawing.into_grouping_map().min();
+    for (table, replicated) in schema.tables.iter().enumerate() {
         let definition = &replicated.table;
         // A key that refers to another table takes its values from there.
         let is_numbered = |at: &usize| {
@@ -69,6 +78,7 @@ fn counters<'a>(db: &dyn Database, tables: &'a [Replicated]) -> (Vec<Counter<'a>
         };
         for column in replicated.columns().filter(is_numbered) {
             let Some(ours) = definition.columns[column].highest_id() else { continue };
+            let ours = definition.columns[column].counter.as_ref().map_or(ours, |name| shared_limits[name]);
             let network = replicated.plan.highest_id.filter(|_| column == replicated.key[0]);
             let most = network.filter(|_| !replicated.plan.has_wide_ids).map_or(ours, |network| network.min(ours));
             let counter =
@@ -94,7 +104,7 @@ pub fn choose_lane(db: &mut dyn Database, schema: &Schema, roster: Option<&Roste
     let mut numbered =
         schema.catalogue.tables.iter().flat_map(|table| &table.columns).filter(|column| column.auto_numbered);
     let has_tiny_key = numbered.any(|column| column.highest_id().is_some_and(|most| most < i32::MAX.into()));
-    if has_tiny_key || !counters(db, &schema.tables).0.iter().any(|counter| counter.is_narrow) {
+    if has_tiny_key || !counters(db, schema).0.iter().any(|counter| counter.is_narrow) {
         return Ok(None);
     }
     let is_free =
@@ -129,7 +139,7 @@ impl Identity {
 impl Node {
     /// Whether this node's ids may lie in blocks, which nodes with a lane must then respect.
     pub(crate) fn takes_blocks(&self) -> bool {
-        let has_counters = || !counters(&*self.db, &self.schema.tables).0.is_empty();
+        let has_counters = || !counters(&*self.db, &self.schema).0.is_empty();
         let has_own_way = if self.db.capabilities().counters_climb {
             self.identity.lane.is_some()
         } else {
@@ -148,7 +158,7 @@ impl Node {
     /// Moves each counter to ids of this node's own, clear of those that `incoming` brings. Says what it changed.
     pub(crate) fn arrange_ids(&mut self, incoming: &[&Header], is_first_time: bool) -> Result<Vec<String>> {
         let schema = std::rc::Rc::clone(&self.schema);
-        let (counters, mut notes) = counters(&*self.db, &schema.tables);
+        let (counters, mut notes) = counters(&*self.db, &schema);
         if counters.is_empty() {
             return Ok(notes);
         }
@@ -177,19 +187,28 @@ impl Node {
                 foreign[table] = foreign[table].max(blob.last.first().and_then(|id| id.as_int()).unwrap_or(0));
             }
         }
-        let mut moved = Vec::new();
+        let mut wishes = Vec::new();
         for (counter, next) in roomy {
             let wanted = if db.capabilities().counters_climb {
                 let from = next.max(foreign[counter.table].saturating_add(1));
                 match identity.lane.filter(|_| counter.is_narrow && !identity.keeps_to_blocks && !is_first_time) {
                     Some(_) if (ZONE.start - ZONE_MARGIN..ZONE.end).contains(&from) => ZONE.end,
                     Some(_) => next,
-                    None if from > counter.last_leap() => next,
                     None => in_own_block(from, counter.block(), identity.slot.into()),
                 }
             } else {
                 stay_put(db, counter, identity, next, foreign[counter.table])?
             };
+            wishes.push((counter, next, wanted));
+        }
+        let shared = wishes
+            .iter()
+            .filter_map(|(counter, _, wanted)| Some((counter.source()?, *wanted)))
+            .into_grouping_map()
+            .max();
+        let mut moved = Vec::new();
+        for &(counter, next, wanted) in &wishes {
+            let wanted = counter.source().map_or(wanted, |source| shared[source]);
             if wanted != next && wanted <= counter.last_leap() {
                 let set = db.set_next_id(counter.definition, counter.column, wanted);
                 set.with_context(|| format!("cannot move the counter of {} to this node's own ids", counter.name()))?;
@@ -203,7 +222,7 @@ impl Node {
     /// How long narrow ids last where several nodes leap over each other.
     pub(crate) fn id_lifetimes(&self, roster: &Roster) -> Vec<String> {
         let climbers = || roster.members.iter().filter(|member| !member.departed && member.counters_climb);
-        let (counters, _) = counters(&*self.db, &self.schema.tables);
+        let (counters, _) = counters(&*self.db, &self.schema);
         let is_short = |counter: &&Counter<'_>| {
             counter.most <= u32::MAX.into()
                 && climbers().count() > 1
@@ -227,7 +246,7 @@ impl Node {
 
     /// A line for each counter that has used up half of its ids.
     pub(crate) fn id_warnings(&mut self) -> Result<Vec<String>> {
-        let (counters, _) = counters(&*self.db, &self.schema.tables);
+        let (counters, _) = counters(&*self.db, &self.schema);
         let nexts =
             self.db.next_ids(&counters.iter().map(|counter| (counter.definition, counter.column)).collect_vec())?;
         let worn = counters.iter().zip(nexts).filter(|(counter, next)| *next > counter.most / 2);
@@ -243,10 +262,9 @@ impl Node {
 
     /// A counter that stays put could run into the ids that other nodes have left here.
     pub(crate) fn release_ids(&mut self) -> Result<()> {
-        let (counters, _) = counters(&*self.db, &self.schema.tables);
-        let nexts =
-            self.db.next_ids(&counters.iter().map(|counter| (counter.definition, counter.column)).collect_vec())?;
-        for (counter, next) in counters.iter().zip(nexts) {
+        let (counters, _) = counters(&*self.db, &self.schema);
+        for counter in &counters {
+            let next = self.db.next_ids(&[(counter.definition, counter.column)])?[0];
             let highest = rows::highest(&mut *self.db, counter.definition, counter.column, 0..i64::MAX)?;
             if let Some(highest) = highest.filter(|highest| *highest >= next) {
                 self.db.set_next_id(counter.definition, counter.column, highest + 1)?;

@@ -184,7 +184,9 @@ pub fn highest(
 }
 
 pub fn is_empty(db: &mut dyn Database, table: &Table) -> Result<bool> {
-    Ok(db.query(&SQL.fill("any_row", &[("table", &quote_table(db.dialect(), table))]), &[])?.is_empty())
+    let sql = SQL
+        .fill("any_row", &[("table", &quote_table(db.dialect(), table)), ("first_row", db.types().get("first_row"))]);
+    Ok(db.query(&sql, &[])?.is_empty())
 }
 
 /// How many rows have NULL in `key`, as SQLite allows. Such rows cannot be told apart.

@@ -148,7 +148,8 @@ pub fn take_blob(parts: &mut Parts, header: &Header, numbers: &Range<u32>) -> Re
 /// The whole sessions that this node retains but has not applied.
 pub fn unapplied(db: &mut dyn Database, applied: &Seen) -> Result<Vec<Sealed>> {
     let (mut spans, mut previous) = (Vec::new(), 0);
-    while let Some(origin) = store::one_row(db, SQL.get("next_origin"), &[previous.into()])?[0].as_int() {
+    let sql = store::in_dialect(db, SQL.get("next_origin"));
+    while let Some(origin) = db.query(&sql, &[previous.into()])?.first().and_then(|row| row[0].as_int()) {
         spans.push(Span::headers(Origin(origin), applied.last_of(Origin(origin)) + 1..=LAST));
         previous = origin;
     }

@@ -75,8 +75,7 @@ pub fn insert_rows(db: &mut dyn Database, insert: &str, rows: impl IntoIterator<
             bytes += row.iter().map(Value::size).sum::<usize>();
             values.extend(row);
         }
-        let tuples = vec![format!("({})", marks(width)); values.len() / width];
-        db.query(&format!("{insert} VALUES {}", tuples.join(", ")), &values)?;
+        db.insert(insert, width, &values)?;
     }
     Ok(())
 }

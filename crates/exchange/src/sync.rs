@@ -141,7 +141,8 @@ impl Node {
     }
 
     pub(crate) fn counts(&mut self) -> Result<Counts> {
-        let row = store::one_row(&mut *self.db, conflicts::SQL.get("counts"), &[])?;
+        let sql = store::in_dialect(&*self.db, conflicts::SQL.get("counts"));
+        let row = store::one_row(&mut *self.db, &sql, &[])?;
         Ok(Counts { held: row.int(0)?, busy: row.int(1)?, conflicts: row.int(2)?, unsent_notes: row.int(3)? })
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use hubcap_capture::log::Log;
 use hubcap_capture::sql::quote_table;
 use hubcap_capture::{Replicated, Routine};
@@ -34,6 +34,18 @@ pub fn statements(db: &dyn Database, tables: &[Replicated], catalogue: &Catalogu
     let outdated = catalogue.own_tables.iter().filter(|table| is_outdated(&table.name));
     statements.extend(outdated.map(|table| format!("DROP TABLE {}", quote_table(db.dialect(), table))));
     statements
+}
+
+/// Fails if a program is connected that might go on without the triggers that are there now.
+pub fn ensure_alone(db: &mut dyn Database) -> Result<()> {
+    let programs = db.deaf_connections()?;
+    ensure!(
+        programs.is_empty(),
+        "statements that a program has already prepared keep their old triggers, so none may be connected; \
+         close these, and run this again:\n  {}",
+        programs.join("\n  ")
+    );
+    Ok(())
 }
 
 pub fn run_all(db: &mut dyn Database, statements: &[String]) -> Result<()> {
@@ -81,6 +93,6 @@ impl Node {
         if statements.is_empty() || !self.uncaptured().is_empty() {
             return Ok(());
         }
-        self.db.transact(Transaction::Write, |db| run_all(db, &statements))
+        self.db.transact(Transaction::Define, |db| run_all(db, &statements))
     }
 }

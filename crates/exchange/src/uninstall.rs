@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use hubcap_capture::sql::quote_table;
 use hubcap_engine::{Address, Open, Transaction};
 use hubcap_model::Origin;
+use itertools::Itertools;
 
 use crate::hub::Hub;
 use crate::node::{Identity, Node};
@@ -35,6 +36,7 @@ pub fn uninstall(address: &Address, copy: bool, force: bool, observer: Rc<dyn Ob
     let identity = Identity::read(&mut *own.db)?;
     if identity.is_some() {
         own.db.lock_run()?;
+        triggers::ensure_alone(&mut *own.db)?;
     }
     if identity.is_some() && !copy {
         match Node::load(address.open(Open::Existing)?, address, observer) {
@@ -50,15 +52,17 @@ pub fn uninstall(address: &Address, copy: bool, force: bool, observer: Rc<dyn Ob
     let members = own.find_roster(Origin(0))?.map(|roster| roster.members).unwrap_or_default();
     report.is_still_hub =
         !force && !copy && members.iter().any(|member| !member.departed && Some(member.origin) != ours);
-    own.db.transact(Transaction::Write, |db| {
+    own.db.prepare_to_drop_all()?;
+    own.db.transact(Transaction::Define, |db| {
         let mut catalogue = db.catalogue()?;
         catalogue.own_tables.retain(|table| !(report.is_still_hub && HUB_TABLES.contains(&table.name.as_str())));
         (report.triggers, report.tables) = (catalogue.own_triggers.len(), catalogue.own_tables.len());
-        let statements = triggers::statements(db, &[], &catalogue);
-        triggers::run_all(db, &statements)?;
-        for table in &catalogue.own_tables {
-            db.run(&format!("DROP TABLE IF EXISTS {}", quote_table(db.dialect(), table)))?;
-        }
+        // The logs go with the triggers.
+        let mut statements = triggers::statements(db, &[], &catalogue);
+        statements.extend(
+            catalogue.own_tables.iter().map(|table| format!("DROP TABLE {}", quote_table(db.dialect(), table))),
+        );
+        triggers::run_all(db, &statements.into_iter().unique().collect_vec())?;
         if report.is_still_hub {
             db.query(shelf::SQL.get("clear_retained"), &[])?;
         }

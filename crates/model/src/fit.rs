@@ -133,7 +133,6 @@ fn integer(value: &Value, kind: &Kind) -> Fitted {
     }
 }
 
-/// A single-precision value travels as the double with the same shortest digits, so `0.1` is `0.1` everywhere.
 fn float(value: &Value, single: bool) -> Fitted {
     let number = match value {
         Value::Real(number) => *number,
@@ -145,11 +144,8 @@ fn float(value: &Value, single: bool) -> Fitted {
             again.is_ok_and(|again| again == exact).then_some(number).ok_or(TOO_PRECISE)?
         }
     };
-    if single && number.is_finite() {
-        let narrow: f32 = format!("{number:e}").parse().map_err(|_| NOT_A_NUMBER)?;
-        if format!("{narrow:e}").parse() != Ok(number) {
-            return Err(TOO_PRECISE);
-        }
+    if single && number.is_finite() && Value::single(Value::as_single(number)) != Value::Real(number) {
+        return Err(TOO_PRECISE);
     }
     Ok((!matches!(value, Value::Real(_))).then_some(Value::Real(number)))
 }

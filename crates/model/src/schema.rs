@@ -60,6 +60,8 @@ pub struct Column {
     pub unsized_type: Option<String>,
     /// SQLite's columns take any value, whatever `kind` suggests, and convert it by this.
     pub affinity: Option<Affinity>,
+    /// On Firebird, where `native` does not include it.
+    pub charset: Option<String>,
     pub collation: Option<String>,
     pub nullable: bool,
     pub default: Option<ColumnDefault>,
@@ -73,9 +75,22 @@ pub struct Column {
     pub generated: bool,
     /// MySQL's `ON UPDATE CURRENT_TIMESTAMP`.
     pub restamped: bool,
+    pub obstacle: Option<ColumnObstacle>,
+}
+
+/// Why a column cannot be replicated, though its table can.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ColumnObstacle {
+    Array,
+    UnknownType,
+    UnknownEncoding,
 }
 
 impl Column {
+    pub fn is_unreadable(&self) -> bool {
+        matches!(self.obstacle, Some(ColumnObstacle::Array | ColumnObstacle::UnknownType))
+    }
+
     /// The highest number that an integer column can be given.
     pub fn highest_id(&self) -> Option<i64> {
         let most = (*self.kind.int_range()?.end()).try_into().unwrap_or(i64::MAX);

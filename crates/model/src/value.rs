@@ -30,6 +30,16 @@ impl Value {
             .then(|| Self::Decimal(digits.into()))
     }
 
+    /// A single-precision float travels as the double with the same shortest digits, so `0.1` is `0.1` everywhere.
+    pub fn single(number: f32) -> Self {
+        Self::Real(format!("{number:e}").parse().unwrap_or_default())
+    }
+
+    /// The reverse of [`Value::single`].
+    pub fn as_single(number: f64) -> f32 {
+        format!("{number:e}").parse().unwrap_or_default()
+    }
+
     pub fn is_null(&self) -> bool {
         matches!(self, Self::Null)
     }

@@ -79,6 +79,8 @@ pub struct Definition {
     pub natural_keys: bool,
     /// A document header's field and its draft value.
     pub document: Option<(String, Value)>,
+    /// The key's generator, if the user had to name it.
+    pub generator: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -114,8 +114,14 @@ fn the_golden_file_reads_as_it_always_has() {
     let notes = [Note::Settled(Conflict { table: "t".into(), key: 1.into(), loss, loser: other, winner: Origin(5) })];
     let column = Column { name: "k".into(), kind: Kind::BIGINT, native: "bigint".into(), ..Column::default() };
     let table = Table { name: "t".into(), columns: vec![column], primary_key: vec![0], ..Table::default() };
-    let definition =
-        Definition { dialect: Dialect::Postgres, table, all_fields: true, natural_keys: false, document: None };
+    let definition = Definition {
+        dialect: Dialect::Postgres,
+        table,
+        all_fields: true,
+        natural_keys: false,
+        document: None,
+        generator: None,
+    };
     let blobs =
         vec![BlobEntry { rows: changes.len(), rekeys: 1, weight: 1800, first: 0.into(), last: 7.into(), parts: 1..2 }];
     let parts = [encode(&changes), Note::encode(&notes).unwrap()];

@@ -72,6 +72,7 @@ fn a_trigger_that_stamps_its_own_row_takes_effect_once(net: &mut Net) {
                 "CREATE FUNCTION stamp() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN NEW.edited_on = '{name}'; RETURN NEW; END $$;
                  CREATE TRIGGER штамп_строки BEFORE INSERT OR UPDATE ON note FOR EACH ROW EXECUTE FUNCTION stamp()"
             ),
+            Dialect::Firebird => format!("CREATE TRIGGER a_stamp FOR note BEFORE INSERT OR UPDATE AS BEGIN NEW.edited_on = '{name}'; END"),
             _ => ["INSERT", "UPDATE"].map(|event| format!("CREATE TRIGGER on_{event} BEFORE {event} ON note FOR EACH ROW SET NEW.edited_on = '{name}';")).concat(),
         });
     }

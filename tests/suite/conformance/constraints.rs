@@ -1,6 +1,6 @@
 use itertools::Itertools;
 
-use crate::harness::{Db, Net, converge, settle};
+use crate::harness::{Db, Engine, Net, converge, settle};
 
 crate::cases![
     children_are_written_after_parents_and_deleted_before,
@@ -15,6 +15,7 @@ crate::cases![
     a_line_never_attaches_to_a_successor_that_is_being_deleted,
     a_row_that_one_node_refuses_is_held_there_alone,
     an_unreplicated_child_cascades_or_holds,
+    a_large_purge_goes_through_unless_a_new_child_brings_rows_back,
 ];
 
 pub fn shop(actions: &str) -> String {
@@ -175,4 +176,23 @@ fn an_unreplicated_child_cascades_or_holds(net: &mut Net) {
     assert_eq!((b.rows(BILLS), b.rows(EMAILS)), (String::new(), "2,two; 3,three".into()));
     b.sql("DELETE FROM note");
     converge(&[&a, &b], EMAILS, "3,three");
+}
+
+/// More deletes than wait in memory.
+fn a_large_purge_goes_through_unless_a_new_child_brings_rows_back(net: &mut Net) {
+    let [a, b] = [net.db_on(Engine::SQLITE, "a"), net.db("b")];
+    let numbers = "WITH RECURSIVE s (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM s WHERE n < 22000)";
+    a.sql(&format!(
+        "{}; CREATE INDEX by_customer ON bill (customer_id);
+         {numbers} INSERT INTO customer SELECT n, n FROM s WHERE n <= 200; {numbers} INSERT INTO bill SELECT n, (n - 1) / 110 + 1 FROM s",
+        shop("ON DELETE CASCADE")
+    ));
+    net.install(&a, &["--all"]).expect(0);
+    net.install(&b, &[]).expect(0);
+    let counts = "SELECT COUNT(*), (SELECT COUNT(*) FROM bill) FROM customer";
+    a.sql("DELETE FROM customer WHERE id <= 100");
+    converge(&[&a, &b], counts, "100,11000");
+    a.sql("DELETE FROM customer");
+    b.sql("INSERT INTO bill VALUES (30000, 200)");
+    converge(&[&a, &b], counts, "1,111");
 }

@@ -2,7 +2,8 @@ use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use hubcap_engine::{Address, Open};
+use hubcap_engine::{Address, ErrorKind, Open};
+use hubcap_model::Dialect;
 
 use super::{ITEM, ITEMS, STOCK, TEA};
 use crate::harness::{Db, Net, converge};
@@ -110,8 +111,12 @@ fn syncs_under_steady_writers_lose_nothing(net: &mut Net) {
         while !stop.load(Ordering::Relaxed) {
             // Against the order of the keys, which is ours.
             let sell = |id| format!("UPDATE item SET stock = stock - 1, price = {sold} WHERE id = {id}");
-            match db.run(&format!("BEGIN; {}; {}; COMMIT", sell(2), sell(1))) {
+            match crate::script::run(&mut *db, &format!("BEGIN; {}; {}; COMMIT", sell(2), sell(1))) {
                 Ok(()) => sold += 1,
+                // Firebird fails an update that has waited for any other transaction to commit.
+                Err(error) if db.dialect() == Dialect::Firebird && ErrorKind::of(&error) == ErrorKind::Busy => {
+                    db.rollback().unwrap()
+                }
                 Err(error) => panic!("the application's transaction failed: {error:#}"),
             }
             std::thread::sleep(Duration::from_millis(2));

@@ -99,9 +99,11 @@ fn a_dry_run_changes_nothing(net: &mut Net) {
 
 fn plain_sql_configures_tables_and_fields(net: &mut Net) {
     let [a, b] = [net.db("a"), net.db("b")];
+    let merge = a.connect().types().get("merge");
     a.sql(&format!(
-        "{ITEM}; {TEA}; CREATE TABLE rpl_tables (table_name VARCHAR(60), rpl_allfields INTEGER);
-         CREATE TABLE rpl_fields (table_name VARCHAR(60), field_name VARCHAR(60), merge VARCHAR(20));
+        "{ITEM}; {TEA};
+         CREATE TABLE rpl_tables (table_name VARCHAR(60), rpl_allfields INTEGER);
+         CREATE TABLE rpl_fields (table_name VARCHAR(60), field_name VARCHAR(60), {merge} VARCHAR(20));
          INSERT INTO rpl_tables VALUES ('ITEM ', 0); INSERT INTO rpl_fields VALUES ('Item', ' Stock', 'Counter ')"
     ));
     net.install(&a, &[]).expect(0);
@@ -115,7 +117,7 @@ fn plain_sql_configures_tables_and_fields(net: &mut Net) {
     a.sql("UPDATE item SET name = 'both', price = 0");
     converge(&[&a, &b], "SELECT id, name, stock FROM item ORDER BY id", "1,both,12; 2,both,22");
     assert_eq!(b.rows("SELECT DISTINCT price FROM item"), "NULL");
-    a.sql("UPDATE rpl_fields SET merge = 'newest'");
+    a.sql(&format!("UPDATE rpl_fields SET {merge} = 'newest'"));
     a.hubcap("install", &[]).expect(1).says("set it to 'latest' or 'counter'");
 }
 

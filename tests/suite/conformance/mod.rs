@@ -9,6 +9,9 @@ mod merging;
 mod numbering;
 mod reviewing;
 
+pub use constraints::shop;
+pub use joining::own_objects;
+
 pub const ALL: &[&[crate::Case]] = &[
     merging::CASES,
     constraints::CASES,

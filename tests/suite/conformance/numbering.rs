@@ -22,10 +22,12 @@ fn invoices(key: &str) -> String {
 /// An invoice with two lines, tied by the id that the application is told.
 fn sell(node: &Db, tag: &str) {
     node.sql(&format!("INSERT INTO invoice (tag) VALUES ('{tag}')"));
+    let by_tag = format!("SELECT id FROM invoice WHERE tag = '{tag}'");
     let id = node.number(match node.engine.dialect {
         Dialect::Sqlite => "SELECT last_insert_rowid()",
         Dialect::Postgres => "SELECT lastval()",
-        _ => "SELECT LAST_INSERT_ID()",
+        Dialect::Mysql => "SELECT LAST_INSERT_ID()",
+        Dialect::Firebird => &by_tag,
     });
     node.sql(&format!("INSERT INTO line (invoice_id, tag) VALUES ({id}, '{tag}'), ({id}, '{tag}')"));
 }
@@ -45,7 +47,7 @@ fn trade(net: &mut Net, key: &str) {
     converge(&nodes, MATCHED, "24");
     b.hubcap("uninstall", &[]).expect(0);
     sell(&b, "alone");
-    assert_eq!(b.rows("SELECT tag FROM invoice ORDER BY id DESC LIMIT 1"), "alone");
+    assert_eq!(b.rows("SELECT tag FROM invoice WHERE id = (SELECT MAX(id) FROM invoice)"), "alone");
 }
 
 fn generated_ids_never_clash(net: &mut Net) {
@@ -76,6 +78,9 @@ fn an_undone_arrangement_is_restored(net: &mut Net) {
         node.sql(match node.engine.dialect {
             Dialect::Sqlite => "DELETE FROM sqlite_sequence",
             Dialect::Postgres => "TRUNCATE invoice, line RESTART IDENTITY",
+            Dialect::Firebird => {
+                "ALTER TABLE invoice ALTER id RESTART WITH 0; ALTER TABLE line ALTER id RESTART WITH 0"
+            }
             _ => "ALTER TABLE invoice AUTO_INCREMENT = 1; ALTER TABLE line AUTO_INCREMENT = 1",
         });
         node.sync();
@@ -120,6 +125,7 @@ fn status_warns_before_ids_run_out(net: &mut Net) {
     a.hubcap("status", &[]).expect(0);
     a.sql(match a.engine.dialect {
         Dialect::Postgres => "SELECT setval('invoice_id_seq', 5000000000000000000)",
+        Dialect::Firebird => "ALTER TABLE invoice ALTER id RESTART WITH 5000000000000000000",
         _ => "INSERT INTO invoice VALUES (5000000000000000000)",
     });
     a.hubcap("status", &[]).expect(3).says("invoice.id has used 54% of its ids");

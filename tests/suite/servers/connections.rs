@@ -10,11 +10,15 @@ use crate::conformance::{ITEM, ITEMS, TEA};
 use crate::harness::{Db, Engine, Net, Run, converge};
 
 crate::cases![
-    tls_is_verified_unless_the_address_relaxes_it,
-    a_unix_socket_works,
     a_password_comes_from_the_address_a_variable_or_a_file,
     a_link_that_hangs_or_is_refused_exits_with_4,
     an_idle_sync_and_many_small_sessions_take_few_round_trips,
+];
+
+/// What Firebird has no counterpart of.
+pub const TRANSPORTS: &[crate::Case] = &[
+    ("tls_is_verified_unless_the_address_relaxes_it", tls_is_verified_unless_the_address_relaxes_it),
+    ("a_unix_socket_works", a_unix_socket_works),
 ];
 
 /// A SQLite node of the server's hub, with a change to send.
@@ -67,11 +71,12 @@ fn a_password_comes_from_the_address_a_variable_or_a_file(net: &mut Net) {
     let (hub, a) = (&net.hub, net.db_on(Engine::SQLITE, "a"));
     let is_postgres = hub.engine.dialect == Dialect::Postgres;
     hub.engine.account("guarded", PASSWORD);
-    hub.sql(if is_postgres {
-        "GRANT CREATE ON SCHEMA public TO guarded"
-    } else {
-        "GRANT ALL ON * TO guarded@localhost"
-    });
+    let (grant, usual_variable) = match hub.engine.dialect {
+        Dialect::Postgres => ("GRANT CREATE ON SCHEMA public TO guarded", "PGPASSWORD"),
+        Dialect::Firebird => ("GRANT CREATE TABLE TO guarded", "ISC_PASSWORD"),
+        _ => ("GRANT ALL ON * TO guarded@localhost", "MYSQL_PWD"),
+    };
+    hub.sql(grant);
     a.sql(&format!("{ITEM}; {TEA}"));
     let installed = a
         .hubcap("install", &["--hub", &hub.address_for(&format!("guarded:{PASSWORD}")), "--node", "a", "--all"])
@@ -85,7 +90,7 @@ fn a_password_comes_from_the_address_a_variable_or_a_file(net: &mut Net) {
             .all(|text| !text.contains("p@ss") && !text.contains("p%40ss"))
     );
 
-    for variable in ["HUBCAP_HUB_PASSWORD", if is_postgres { "PGPASSWORD" } else { "MYSQL_PWD" }] {
+    for variable in ["HUBCAP_HUB_PASSWORD", usual_variable] {
         let mut sync = a.command("sync", &[]);
         sync.env(variable, PASSWORD);
         Run::of(sync).expect(0);
@@ -168,8 +173,9 @@ fn an_idle_sync_and_many_small_sessions_take_few_round_trips(net: &mut Net) {
         (traffic.turns.load(Ordering::SeqCst) / 2, traffic.bytes.load(Ordering::SeqCst))
     };
     let (idle, bytes) = cost(&a);
-    // Logging in takes one round trip on PostgreSQL without a password, and up to two on MySQL.
-    assert!(idle <= 2 + 3 && bytes <= 4096, "{idle} round trips, {bytes} bytes");
+    // Logging in takes one round trip on PostgreSQL without a password, and up to two on MySQL. SRP takes more.
+    let login = if net.hub.engine.dialect == Dialect::Firebird { (5, 1200) } else { (2, 0) };
+    assert!(idle <= login.0 + 3 && bytes <= login.1 + 4096, "{idle} round trips, {bytes} bytes");
     for _ in 0..100 {
         a.sql("UPDATE item SET price = price + 1");
         a.hubcap("sync", &["--offline"]).expect(0);

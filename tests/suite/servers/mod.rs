@@ -1,6 +1,7 @@
 //! What is particular to servers: open transactions, cascades, rights, types and links.
 
 pub mod connections;
+pub mod firebird;
 pub mod mixed;
 pub mod mysql;
 pub mod postgres;
@@ -10,6 +11,7 @@ use hubcap_model::Dialect;
 
 use crate::conformance::{ITEM, ITEMS, STOCK, TEA};
 use crate::harness::{Db, Net, Run, command, converge, settle};
+use crate::script;
 
 crate::cases![
     a_transaction_that_stays_open_arrives_and_is_not_overwritten,
@@ -23,7 +25,7 @@ crate::cases![
 fn a_transaction_that_stays_open_arrives_and_is_not_overwritten(net: &mut Net) {
     let [a, b] = net.star(&format!("{ITEM}; CREATE TABLE sale (id {{auto}}, n INTEGER)"), TEA, STOCK);
     let mut open = b.connect();
-    open.run("BEGIN; UPDATE item SET price = 9, stock = stock - 4 WHERE id = 1; INSERT INTO item VALUES (3, 'late', 1, 1); INSERT INTO sale (n) VALUES (0)").unwrap();
+    script::run(&mut *open, "BEGIN; UPDATE item SET price = 9, stock = stock - 4 WHERE id = 1; INSERT INTO item VALUES (3, 'late', 1, 1); INSERT INTO sale (n) VALUES (0)").unwrap();
     for round in 1..=3 {
         a.sql(&format!("UPDATE item SET price = 10 + {round}, stock = stock - 1; INSERT INTO sale (n) VALUES (1)"));
         b.sql(&format!("UPDATE item SET name = 'jam {round}' WHERE id = 2; INSERT INTO sale (n) VALUES (2)"));
@@ -31,7 +33,7 @@ fn a_transaction_that_stays_open_arrives_and_is_not_overwritten(net: &mut Net) {
         b.sync().says("left 1 row that the application is using");
     }
     assert_eq!(b.rows(ITEMS), "1,tea,3,10; 2,jam 3,13,17");
-    open.run("COMMIT").unwrap();
+    script::run(&mut *open, "COMMIT").unwrap();
     converge(&[&b, &a], ITEMS, "1,tea,9,3; 2,jam 3,13,17; 3,late,1,1");
     assert_eq!(a.number("SELECT COUNT(*) FROM sale"), 7);
 }
@@ -40,10 +42,10 @@ fn an_edit_that_commits_during_the_pack_is_not_lost(net: &mut Net) {
     let [a, b] = net.star(ITEM, TEA, &[]);
     let mut late = a.connect();
     a.sql("INSERT INTO item VALUES (3, 'first', 1, 1)");
-    late.run("BEGIN; INSERT INTO item VALUES (4, 'between', 1, 1)").unwrap();
+    script::run(&mut *late, "BEGIN; INSERT INTO item VALUES (4, 'between', 1, 1)").unwrap();
     a.sql("INSERT INTO item VALUES (5, 'last', 1, 1)");
     let sync = a.stop_at("pack.before_commit", "sync", &[]);
-    late.run("COMMIT; INSERT INTO item VALUES (6, 'meanwhile', 1, 1)").unwrap();
+    script::run(&mut *late, "COMMIT; INSERT INTO item VALUES (6, 'meanwhile', 1, 1)").unwrap();
     sync.resume().expect(0);
     converge(&[&a, &b], "SELECT COUNT(*) FROM item", "6");
 }
@@ -76,8 +78,16 @@ fn cascades_of_any_depth_are_captured(net: &mut Net) {
 }
 
 fn a_change_of_case_or_blanks_is_captured(net: &mut Net) {
-    let text = if net.hub.engine.dialect == Dialect::Postgres { "citext" } else { "VARCHAR(9)" };
-    let extension = if text == "citext" { "CREATE EXTENSION citext;" } else { "" };
+    let text = match net.hub.engine.dialect {
+        Dialect::Postgres => "citext",
+        Dialect::Firebird => "ignoring_case",
+        _ => "VARCHAR(9)",
+    };
+    let extension = match text {
+        "citext" => "CREATE EXTENSION citext;",
+        "ignoring_case" => "CREATE DOMAIN ignoring_case VARCHAR(9) COLLATE UNICODE_CI_AI;",
+        _ => "",
+    };
     let rows = "INSERT INTO t VALUES ('a', 'a'), ('b', 'e'), ('c', 'a')";
     let [a, b] = net.star(&format!("{extension} CREATE TABLE t (k {text} PRIMARY KEY, v {text})"), rows, &[]);
     a.sql("UPDATE t SET v = 'A' WHERE k = 'a'; UPDATE t SET v = 'é' WHERE k = 'b'; UPDATE t SET k = 'C', v = 'a ' WHERE k = 'c'");
@@ -99,15 +109,15 @@ fn the_application_needs_no_rights_on_our_tables(net: &mut Net) {
     a.sql(&format!("GRANT SELECT, INSERT, UPDATE, DELETE ON sale TO {}", grantee(&a, "till")));
     let mut till = Address::parse(&a.address_for("till")).unwrap().open(Open::Existing).unwrap();
     let is_postgres = a.engine.dialect == Dialect::Postgres;
-    till.run("INSERT INTO sale (n) VALUES (1), (2), (3); DELETE FROM sale WHERE n = 3").unwrap();
-    assert!(till.run("DELETE FROM rpl_log_1").is_err());
+    script::run(&mut *till, "INSERT INTO sale (n) VALUES (1), (2), (3); DELETE FROM sale WHERE n = 3").unwrap();
+    assert!(script::run(&mut *till, "DELETE FROM rpl_log_1").is_err());
     let update = if is_postgres {
         "SET search_path = ''; UPDATE public.sale SET n = n + 1"
     } else {
         "UPDATE sale SET n = n + 1"
     };
-    till.run(update).unwrap();
-    assert!(is_postgres || till.query("SELECT ROW_COUNT()", &[]).unwrap() == [[2_i64.into()]]);
+    script::run(&mut *till, update).unwrap();
+    assert!(a.engine.dialect != Dialect::Mysql || till.query("SELECT ROW_COUNT()", &[]).unwrap() == [[2_i64.into()]]);
     converge(&[&a, &b], "SELECT n FROM sale ORDER BY n", "2; 3");
 }
 
@@ -117,6 +127,7 @@ fn check_prints_the_grants_that_are_missing(net: &mut Net) {
         "CREATE TABLE sale (id {{auto}}, n INTEGER); GRANT SELECT ON sale TO {}",
         grantee(&a, "replicator")
     ));
+    a.disconnect();
     let address = a.address_for("replicator");
     let run = |verb: &str, flags: &[&str]| Run::of(command(net.dir.path(), &[&[verb, &address], flags].concat()));
     let flags = ["--hub", &net.hub.address, "--node", "a", "--all"];
@@ -133,6 +144,7 @@ fn check_prints_the_grants_that_are_missing(net: &mut Net) {
     }
     b.sync();
     run("sync", &[]).expect(0).says("packed 1 session").says("applied 1 session");
+    a.disconnect();
     run("uninstall", &[]).expect(0);
     a.sql("INSERT INTO sale (n) VALUES (1)");
     assert_eq!(a.number("SELECT COUNT(*) FROM sale"), 3);

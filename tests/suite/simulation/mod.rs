@@ -153,7 +153,7 @@ fn simulate<W: Workload>(net: &mut Net, seed: u64) {
             node: Some(node.name.clone()),
             selection,
             archive: archive.clone(),
-            dry_run: false,
+            ..InstallOptions::default()
         };
         let installed =
             hubcap_exchange::install(&Address::parse(&node.address).unwrap(), &options, Rc::new(Unobserved)).unwrap();

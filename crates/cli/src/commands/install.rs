@@ -46,6 +46,12 @@ pub struct Install {
     /// Rows of T that two nodes insert with one key are one row, and merge like updates
     #[arg(long, value_name = "T")]
     natural_keys: Vec<String>,
+    /// On Firebird: the generator that the application takes T's key from, where no trigger shows it
+    #[arg(long = "generator", value_name = "T=GENERATOR")]
+    generators: Vec<String>,
+    /// On Firebird: what text declared as CHARACTER SET NONE really is, such as WIN1251
+    #[arg(long, value_name = "NAME")]
+    encoding: Option<String>,
     /// Every server's 32-bit keys have been widened to BIGINT, so ids may pass that limit
     #[arg(long)]
     wide_ids: bool,
@@ -59,24 +65,12 @@ pub struct Install {
 
 impl Install {
     pub fn run(self) -> Result<Exit> {
-        let Self {
-            db,
-            hub,
-            node,
-            all,
-            tables,
-            exclude,
-            fields,
-            counters,
-            doc_headers,
-            natural_keys,
-            wide_ids,
-            archive,
-            dry_run,
-        } = self;
-        let selection = Selection { all, tables, exclude, fields, counters, doc_headers, natural_keys, wide_ids };
-        let options =
-            InstallOptions { hub: hub.as_deref().map(Address::parse).transpose()?, node, selection, archive, dry_run };
+        let Self { db, node, all, tables, exclude, fields, counters, doc_headers, natural_keys, generators, .. } = self;
+        let Self { hub, wide_ids, archive, encoding, dry_run, .. } = self;
+        let selection =
+            Selection { all, tables, exclude, fields, counters, doc_headers, natural_keys, generators, wide_ids };
+        let hub = hub.as_deref().map(Address::parse).transpose()?;
+        let options = InstallOptions { hub, node, selection, archive, encoding, dry_run };
         let report = hubcap_exchange::install(&Address::parse(&db)?, &options, Progress::new(false))?;
         let lines = describe(&report);
         if dry_run {

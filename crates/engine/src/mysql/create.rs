@@ -98,25 +98,11 @@ pub fn creation(
     let exact = if is_mariadb { "utf8mb4_nopad_bin" } else { "utf8mb4_0900_bin" };
     let mut creation = Creation::of(definitions, catalogue, Dialect::Mysql, |table, from, lacks| {
         (table.schema, table.traits) = (None, Vec::new());
-        let unique = table.indexes.iter().filter(|index| index.unique).map(|index| index.columns().collect_vec());
-        let keys = unique
-            .chain(table.foreign_keys.iter().map(|key| key.columns.clone()))
-            .chain([table.primary_key.clone()])
-            .collect_vec();
-        let is_text = |at: &&usize| {
-            matches!(table.columns[**at].kind, Kind::Text { .. } | Kind::Blob { .. } | Kind::Json | Kind::Other)
-        };
-        let widths =
-            keys.iter().map(|key| u32::try_from(key.iter().filter(is_text).count()).unwrap_or(1).max(1)).collect_vec();
+        let (keys, key_rooms) = (ddl::keys(table), ddl::key_rooms(table, INDEX_CHARS));
         let mut row_room = ROW_CHARS;
         for (at, column) in table.columns.iter_mut().enumerate() {
             if from != Dialect::Mysql || !is_plain_type(&column.native, is_mariadb) {
-                let key_room = keys
-                    .iter()
-                    .zip(&widths)
-                    .filter(|(key, _)| key.contains(&at))
-                    .map(|(_, width)| (INDEX_CHARS / width).min(255))
-                    .min();
+                let key_room = key_rooms[at];
                 let is_lost = column.kind == Kind::Other || (from != Dialect::Mysql && column.kind == Kind::Json);
                 lacks.extend(is_lost.then(|| format!("the type of {}, which is text here", column.name)));
                 (column.kind, column.native) = declare(&column.kind, key_room.unwrap_or(row_room), key_room.is_some());

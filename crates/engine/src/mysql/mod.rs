@@ -48,6 +48,7 @@ impl Database for Mysql {
         Capabilities {
             single_writer: false,
             enforces_foreign_keys: true,
+            writes_cycles_at_once: true,
             truncates_unlogged: true,
             counters_climb: true,
             stores_any_text: true,

@@ -22,11 +22,6 @@ const LARGE_BYTES: usize = 64 << 10;
 /// More ranges than this can make the optimizer give up on the index, and a scan would lock the whole table.
 pub const TUPLES_PER_STATEMENT: usize = 500;
 
-/// The float that has these shortest digits, or the double that has a float's.
-fn respell<T: std::str::FromStr + Default>(number: impl std::fmt::LowerExp) -> T {
-    format!("{number:e}").parse().unwrap_or_default()
-}
-
 /// Refuses what MySQL would change even in strict mode.
 pub fn push(statement: &mut Statement, column: &Column, value: &Value) -> Result<()> {
     let is_temporal = matches!(column.kind, Kind::Date | Kind::Time(_) | Kind::Timestamp(_) | Kind::Instant(_));
@@ -40,7 +35,7 @@ pub fn push(statement: &mut Statement, column: &Column, value: &Value) -> Result
         (Value::Real(number), _) if !number.is_finite() => return refuse(),
         (Value::Int(1..=99), _) if column.native.starts_with("year") => return refuse(),
         (Value::Real(number), Kind::Float { single: true }) => {
-            statement.push(&Value::Real(respell::<f32>(number).into()), LARGE_BYTES)
+            statement.push(&Value::Real(Value::as_single(*number).into()), LARGE_BYTES)
         }
         (Value::Text(text), _) if is_temporal => match text.strip_suffix(b"+00:00") {
             _ if text.iter().any(u8::is_ascii_alphabetic)
@@ -146,9 +141,7 @@ pub fn select(connection: &mut Connection, select: &Select<'_>, sink: RowSink<'_
             for (value, column) in row.iter_mut().zip(&columns) {
                 match (&*value, &column.kind) {
                     #[expect(clippy::cast_possible_truncation, reason = "the double was made from this float")]
-                    (Value::Real(number), Kind::Float { single: true }) => {
-                        *value = Value::Real(respell(*number as f32))
-                    }
+                    (Value::Real(number), Kind::Float { single: true }) => *value = Value::single(*number as f32),
                     (Value::Text(text), Kind::Instant(_)) if !text.starts_with(b"0000") => {
                         *value = Value::Text([&text[..], b"+00:00"].concat().into())
                     }

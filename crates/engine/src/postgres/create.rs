@@ -40,13 +40,6 @@ fn declare(kind: &Kind) -> (Kind, String) {
     }
 }
 
-/// Other engines ignore the case of a plain name. Only in lower case does it go on working here without quotes.
-fn fold(name: &mut str) {
-    if name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
-        name.make_ascii_lowercase();
-    }
-}
-
 /// `type_exists` is asked only about text that can be nothing but a type's name.
 pub fn creation(
     definitions: &[&Definition],
@@ -63,9 +56,7 @@ pub fn creation(
         }
         table.traits.clear();
         if from != Dialect::Postgres {
-            fold(&mut table.name);
-            table.columns.iter_mut().for_each(|column| fold(&mut column.name));
-            table.indexes.iter_mut().for_each(|index| fold(&mut index.name));
+            ddl::fold_names(table);
         }
         let names = table.columns.iter().map(|column| column.name.as_str()).chain([table.bare_name()]);
         if let Some(name) = names.max_by_key(|name| name.len()).filter(|name| name.len() > MAX_NAME_BYTES) {

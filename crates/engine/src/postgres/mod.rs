@@ -69,6 +69,7 @@ impl Database for Postgres {
         Capabilities {
             single_writer: false,
             enforces_foreign_keys: true,
+            writes_cycles_at_once: true,
             truncates_unlogged: false,
             counters_climb: false,
             stores_any_text: self.stores_any_text,
@@ -91,7 +92,7 @@ impl Database for Postgres {
         self.run(match transaction {
             Transaction::Read => "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
             Transaction::Snapshot => "BEGIN ISOLATION LEVEL REPEATABLE READ",
-            Transaction::Write => "BEGIN ISOLATION LEVEL READ COMMITTED",
+            Transaction::Write | Transaction::Define => "BEGIN ISOLATION LEVEL READ COMMITTED",
             Transaction::Edit => "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL TimeZone TO DEFAULT",
         })
     }

@@ -82,6 +82,7 @@ impl Database for Sqlite {
         Capabilities {
             single_writer: true,
             enforces_foreign_keys: false,
+            writes_cycles_at_once: true,
             truncates_unlogged: false,
             counters_climb: true,
             stores_any_text: true,
@@ -111,7 +112,9 @@ impl Database for Sqlite {
     fn begin(&mut self, transaction: Transaction) -> Result<()> {
         self.run(match transaction {
             Transaction::Read => "BEGIN",
-            Transaction::Snapshot | Transaction::Write => "PRAGMA foreign_keys = OFF; BEGIN IMMEDIATE",
+            Transaction::Snapshot | Transaction::Write | Transaction::Define => {
+                "PRAGMA foreign_keys = OFF; BEGIN IMMEDIATE"
+            }
             Transaction::Edit => "PRAGMA foreign_keys = ON; BEGIN IMMEDIATE; PRAGMA defer_foreign_keys = ON",
         })
     }

@@ -42,6 +42,7 @@ use crate::store::Savepoint;
 use crate::{Observer, logs};
 pub use batch::Applied;
 use planning::{Current, Planned};
+pub use swaps::placeholders;
 
 /// Waiting steps are tried again at most this often. What needs more rounds is a chain of unique values, for `swaps`.
 const ROUNDS: usize = 4;

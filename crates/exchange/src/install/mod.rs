@@ -21,7 +21,7 @@ use crate::history::Timeline;
 use crate::hub::Hub;
 use crate::node::{Heads, Identity, Node, State};
 use crate::shelf::{Shelf, Span};
-use crate::{Observer, SyncOptions, SyncReport, numbering, rows, truncation};
+use crate::{Observer, SyncOptions, SyncReport, numbering, rows, triggers, truncation};
 use compare::Comparison;
 pub use compare::recheck_copy;
 use selection::Published;
@@ -34,6 +34,8 @@ pub struct InstallOptions {
     pub node: Option<String>,
     pub selection: Selection,
     pub archive: Option<PathBuf>,
+    /// What text without a declared character set is in.
+    pub encoding: Option<String>,
     pub dry_run: bool,
 }
 
@@ -68,6 +70,14 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
     if let Some(archive) = &options.archive {
         identity.archive = Some(std::path::absolute(archive)?);
     }
+    if let Some(typed) = &options.encoding {
+        let known = identity.encoding.get_or_insert_with(|| typed.trim().to_uppercase());
+        ensure!(
+            known.eq_ignore_ascii_case(typed.trim()),
+            "this node has published its text as {known}; to read it as {typed}, uninstall it and install it again"
+        );
+        db.set_encoding(known)?;
+    }
     let published = Published::of(&sessions);
     let setup = Setup::plan(&mut *db, &options.selection, &published, is_new)?;
     if setup.schema.tables.is_empty() && is_new {
@@ -99,11 +109,15 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
         }
         return Ok(report);
     }
+    if setup.captures_more {
+        triggers::ensure_alone(&mut *db)?;
+    }
     if is_new {
         let mut hub = Hub::open(options.hub.as_ref().context("a new node needs --hub")?, Open::OrCreate)?;
         identity.slot = hub.register(&identity, db.capabilities().counters_climb).with_context(|| hub.context())?;
         db = address.open(Open::OrCreate)?;
         db.lock_run().with_context(|| address.to_string())?;
+        identity.encoding.iter().try_for_each(|name| db.set_encoding(name))?;
     } else if !setup.removed.is_empty() || truncation::is_reported(&mut *db)? {
         // What was logged under the old arrangement travels under it. A table that is gone has nothing to say.
         if let Ok(mut node) = Node::open_to_read(address) {
@@ -164,6 +178,7 @@ fn introduce(address: &Address, options: &InstallOptions) -> Result<Standing> {
         keeps_to_blocks: false,
         hub: hub_address,
         archive: None,
+        encoding: None,
         clock_offset: 0,
         last_contact: None,
     };

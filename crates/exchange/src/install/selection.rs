@@ -23,6 +23,8 @@ pub struct Selection {
     /// `TABLE.COLUMN[=DRAFT]`
     pub doc_headers: Vec<String>,
     pub natural_keys: Vec<String>,
+    /// `TABLE=GENERATOR`
+    pub generators: Vec<String>,
     pub wide_ids: bool,
 }
 
@@ -133,6 +135,10 @@ impl Selection {
             let (field, draft) =
                 rest.split_once('=').map_or((rest.as_str(), None), |(field, draft)| (field, Some(draft)));
             chosen.config(&table).document = Some((field.trim().to_owned(), config::draft_value(draft)));
+        }
+        for text in &self.generators {
+            let (table, generator) = split("--generator", text, '=', "TABLE=GENERATOR")?;
+            chosen.config(&table).generator = Some(config::generator_name(catalogue, &generator)?);
         }
         for typed in &self.natural_keys {
             chosen.config(&find(typed)?).natural_keys = true;

@@ -28,6 +28,8 @@ pub struct Setup {
     configs: Vec<TableConfig>,
     creation: Creation,
     notes: Vec<String>,
+    /// The application's tables get triggers that log more than before.
+    pub captures_more: bool,
     pub left_out: Vec<(String, String)>,
 }
 
@@ -51,6 +53,7 @@ impl Setup {
         let mut captures = if is_new { Vec::new() } else { Capture::read_all(db)? };
         let mut last_id = captures.iter().map(|capture| capture.id).max().unwrap_or(0);
         let (mut tables, mut states, mut kept, mut notes) = (Vec::new(), HashMap::new(), Vec::new(), Vec::new());
+        let mut captures_more = false;
         for config in &mut configs {
             let captured = captures
                 .iter()
@@ -70,7 +73,14 @@ impl Setup {
                 (Some(capture), _) if existing.is_none() => (capture.id, State::Adopt),
                 (Some(capture), _) => (capture.id, capture.state),
                 (None, known) => {
-                    known.map_or(Ok(()), |(layout, definition)| config.follow(layout, definition))?;
+                    if let Some((layout, definition)) = known {
+                        config.follow(layout, definition)?;
+                        let theirs = definition
+                            .generator
+                            .clone()
+                            .filter(|name| existing.is_some() && catalogue.generators.contains(name));
+                        config.generator = config.generator.take().or(theirs);
+                    }
                     last_id += 1;
                     (last_id, if known.is_some() { State::Adopt } else { State::Publish })
                 }
@@ -88,9 +98,16 @@ impl Setup {
                 plan.layout.fields.iter().filter(is_new_field).map(|field| format!("{}.{}", table.name, field.name));
             notes.extend(added.map(|column| format!("{column} travels from now on. The values that it already has stay as they are, and may differ between nodes.")));
             let is_ours = |own: &OwnTrigger| own.table == Some(quote_table(db.dialect(), table));
+            let is_as_before = captured.as_ref().is_some_and(|old| old.plan.layout == plan.layout);
+            captures_more |= existing.is_some() && !(is_as_before && catalogue.own_triggers.iter().any(is_ours));
             if captured.is_some() && existing.is_some() && !catalogue.own_triggers.iter().any(is_ours) {
                 notes.push(format!("{} had lost its triggers. What was written to it meanwhile has not travelled, so nodes may differ.", table.name));
             }
+            notes.extend(
+                existing
+                    .filter(|_| captured.is_none())
+                    .and_then(|table| check::unknown_generator(table, &plan, &catalogue)),
+            );
             tables.push(Replicated::bind(id, plan, table.clone())?);
             states.insert(id, state);
             kept.extend(captured.map(|capture| capture.id));
@@ -106,6 +123,7 @@ impl Setup {
             creation,
             left_out,
             notes,
+            captures_more,
         })
     }
 
@@ -141,9 +159,10 @@ impl Setup {
 
     /// One transaction, where the engine allows. Where it does not, the row in `rpl_node` comes last and says it is done.
     pub fn carry_out(&self, db: &mut dyn Database, identity: &Identity, is_new: bool) -> Result<()> {
-        db.transact(Transaction::Write, |db| {
+        db.transact(Transaction::Define, |db| {
             let statements = self.table_statements(db)?;
             triggers::run_all(db, &statements)?;
+            db.begin_if_ended(Transaction::Define)?;
             let catalogue = db.catalogue()?;
             let bind = |table: &Replicated| {
                 let found = catalogue
@@ -155,7 +174,11 @@ impl Setup {
             let statements = triggers::statements(db, &tables, &catalogue);
             triggers::run_all(db, &statements)?;
 
-            db.begin_if_ended(Transaction::Write)?;
+            db.begin_if_ended(Transaction::Define)?;
+            // Someone may have connected since `install` looked. No row has been published or compared for good yet.
+            if self.captures_more {
+                triggers::ensure_alone(db)?;
+            }
             config::write(db, &catalogue, &self.listed, &self.configs)?;
             let witnesses = truncation::unanswered(db)?;
             db.query(SQL.get("remove_captures"), &[])?;
@@ -167,8 +190,9 @@ impl Setup {
                 db.query(SQL.get("add_capture"), &[table.id.into(), table.name().into(), state.into(), plan.into()])?;
             }
             witnesses.iter().try_for_each(|witness| db.query(SQL.get("witness"), witness).map(|_| ()))?;
-            let Identity { network, origin, name, slot, lane, hub, archive, .. } = identity.clone();
-            let place = [hub.into(), archive.map(|folder| folder.to_string_lossy().into_owned()).into()];
+            let Identity { network, origin, name, slot, lane, hub, archive, encoding, .. } = identity.clone();
+            let place =
+                [hub.into(), archive.map(|folder| folder.to_string_lossy().into_owned()).into(), encoding.into()];
             if !is_new {
                 return db.query(SQL.get("relocate"), &place).map(|_| ());
             }
