@@ -27,7 +27,7 @@ class Hubcap:
             run("install", node.address, "--hub", hub.address, "--node", name, "--all", "--archive", str(folder / name))
 
     def uploaded(self) -> int:
-        return int(self.hub.run("SELECT sum(length(data)) FROM rpl_blob"))
+        return int(self.hub.run("SELECT sum(octet_length(data)) FROM rpl_blob"))
 
     def write(self, phase: str) -> None:
         self.source.run(self.workload.script(phase))

@@ -149,3 +149,11 @@ class Postgres(Server):
             "Bucardo, tuned": Bucardo,
             "floor": Floor,
         }
+
+    def bulk_slowdowns(self, folders: list[Path]) -> str:
+        none = Workload(0)
+        plain, ours = PostgresPair(none, folders[0]), self.hubcap(none, folders[1])
+        base = self.bulk_seconds(plain, plain.source)
+        with_hubcap = self.bulk_seconds(ours, ours.source) / base
+        bucardo = Bucardo(none, folders[2])
+        return f"{with_hubcap:.2f}x as long, and under Bucardo {self.bulk_seconds(bucardo, bucardo.source) / base:.2f}x"

@@ -12,6 +12,7 @@ from typing import Protocol
 
 import hubcap
 import wide
+from on_firebird import Firebird
 from on_mariadb import Mariadb
 from on_postgres import Postgres
 from on_sqlite import Sqlite
@@ -28,7 +29,7 @@ class Engine(wide.Engine, Protocol):
     def application_seconds(self, workload: Workload, folder: Path, captured: bool) -> float: ...
 
 
-ENGINES: dict[str, Callable[[], Engine]] = {"sqlite": Sqlite, "postgres": Postgres, "mariadb": Mariadb}
+ENGINES: dict[str, Callable[[], Engine]] = {"sqlite": Sqlite, "postgres": Postgres, "mariadb": Mariadb, "firebird": Firebird}
 
 
 @contextmanager
@@ -85,7 +86,10 @@ def measure(engine: Engine, workload: Workload, repeats: int, alone: bool) -> No
     print(f"a sync with nothing to do: {statistics.median(idle) * 1000:.0f} ms")
     if slowdowns:
         print(f"the application's small transactions take {statistics.median(slowdowns):.2f}x as long")
-    if isinstance(engine, Server):
+    if isinstance(engine, Postgres) and not alone:
+        with scratch() as one, scratch() as other, scratch() as third:
+            print(f"its bulk writes take {engine.bulk_slowdowns([one, other, third])}")
+    if isinstance(engine, Server) and not alone:
         with scratch() as folder:
             print(f"contention: {engine.contend(folder)}")
 

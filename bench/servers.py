@@ -9,7 +9,10 @@ from contextlib import closing
 from pathlib import Path
 
 from hubcap import Hubcap
+from shapes import Words
 from workload import CHECKSUM, Workload
+
+BULK_ROWS = 200_000
 
 
 class Database:
@@ -78,6 +81,7 @@ class Server:
 
     database: type[Database]
     ports: list[str]
+    words: Words
 
     def empty(self, folder: Path, name: str) -> Database:
         return self.database(self.ports[name in ("target", "third")], with_table=False)
@@ -95,6 +99,14 @@ class Server:
         seconds = time.perf_counter() - start
         source.drop()
         return seconds
+
+    def bulk_seconds(self, contender: Hubcap | Pair, source: Database) -> float:
+        """One statement that inserts many rows, and one that updates them all."""
+        with closing(contender):
+            rows = self.words.rows("sales", "n, n % 50, n % 9973, 1, 9.95, 'a note', NULL", BULK_ROWS)
+            start = time.perf_counter()
+            source.run(f"{rows} UPDATE sales SET qty = qty + 1;")
+            return time.perf_counter() - start
 
     def contend(self, folder: Path) -> str:
         """One application on each node updates 100 shared rows, five to a transaction, while both keep syncing."""

@@ -15,7 +15,9 @@ STEPS = ("install", "load", "send", "receive", "idle", "replay", "inspect", "sta
 
 class Engine(Protocol):
     name: str
-    words: Words
+
+    @property
+    def words(self) -> Words: ...
 
     def empty(self, folder: Path, name: str) -> hubcap.Database: ...
 

@@ -23,12 +23,12 @@ impl Progress {
 
 impl Observer for Progress {
     fn start(&self, phase: &'static str, total: usize) {
-        let amounts = match phase {
-            "uploading" | "downloading" => "{bytes}/{total_bytes}, {bytes_per_sec}",
-            _ => "{human_pos}/{human_len}, {per_sec:0}",
+        let figures = match phase {
+            _ if total == 0 => "{human_pos}, {per_sec:0}",
+            "uploading" | "downloading" => "{wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left",
+            _ => "{wide_bar} {human_pos}/{human_len}, {per_sec:0}, {eta} left",
         };
-        let style = ProgressStyle::with_template(&format!("{phase:>11} {{wide_bar}} {amounts}, {{eta}} left"))
-            .expect("the template is valid");
+        let style = ProgressStyle::with_template(&format!("{phase:>11} {figures}")).expect("the template is valid");
         let bar = ProgressBar::with_draw_target(Some(total as u64), ProgressDrawTarget::hidden());
         self.phase.replace((
             bar.with_style(style).with_finish(ProgressFinish::AndClear),

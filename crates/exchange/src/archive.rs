@@ -91,8 +91,7 @@ impl Node {
     pub fn replay(&mut self, paths: &[PathBuf]) -> Result<ReplayReport> {
         let files = paths.iter().map(|path| session_files(path)).flatten_ok().collect::<Result<Vec<_>>>()?;
         let mut report = ReplayReport::default();
-        report.sync.problems = self.drift();
-        self.refresh_triggers()?;
+        report.sync.problems = self.refresh_triggers()?;
         report.sync.packed = self.pack(&mut report.sync.problems)?;
         self.observer.start("reading", files.len());
         for files in files.chunks(500) {

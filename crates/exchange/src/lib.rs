@@ -39,6 +39,7 @@ pub use held::{Action, Held, WaitKind};
 pub use install::{InstallOptions, InstallReport, Selection, install};
 pub use node::Node;
 pub use observer::{Observer, Unobserved};
+pub use review::NamedRow;
 pub use status::{NodeStatus, Status, status};
 pub use sync::{Counts, SyncOptions, SyncReport, Tally};
 pub use uninstall::{UninstallReport, uninstall};

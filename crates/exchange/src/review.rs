@@ -13,6 +13,8 @@ use crate::node::Node;
 use crate::rows::Rows;
 use crate::{SyncReport, store};
 
+pub type NamedRow = Vec<(String, Value)>;
+
 /// The one of `items` whose id starts with `typed`.
 pub fn pick<T>(items: Vec<T>, id_of: impl Fn(&T) -> String, typed: &str, what: &str) -> Result<T> {
     let typed = typed.trim().to_lowercase();
@@ -34,13 +36,21 @@ impl Node {
         Ok(held.sorted_by(|a, b| (&a.table, &a.key).cmp(&(&b.table, &b.key))).collect())
     }
 
-    /// The replicated columns of the row that this node has under a held row's key.
-    pub fn row_here(&mut self, held: &Held) -> Result<Option<Vec<(String, Value)>>> {
-        let Some(table) = self.schema.table_named(&held.table).map(|table| &self.schema.tables[table]) else {
-            return Ok(None);
-        };
-        let row = Rows::whole(&mut *self.db, table, &[&held.key], Lock::None)?.take(0);
-        Ok(row.map(|row| table.plan.layout.fields.iter().map(|field| field.name.clone()).zip(row).collect()))
+    /// For each of `held`, as [`Node::held_rows`] orders them, the replicated columns of this node's row with its key.
+    pub fn rows_here(&mut self, held: &[Held]) -> Result<Vec<Option<NamedRow>>> {
+        let mut found = Vec::new();
+        for held in held.chunk_by(|a, b| a.table == b.table).flat_map(|of_table| of_table.chunks(1000)) {
+            let Some(table) = self.schema.table_named(&held[0].table).map(|table| &self.schema.tables[table]) else {
+                found.resize(found.len() + held.len(), None);
+                continue;
+            };
+            let keys = held.iter().map(|held| &held.key).dedup().collect_vec();
+            let rows = Rows::whole(&mut *self.db, table, &keys, Lock::None)?;
+            let names = || table.plan.layout.fields.iter().map(|field| field.name.clone());
+            let row = |held: &Held| rows.get(keys.binary_search(&&held.key).ok()?);
+            found.extend(held.iter().map(|held| Some(names().zip(row(held)?.iter().cloned()).collect())));
+        }
+        Ok(found)
     }
 
     /// Settles a conflict on every node. With `restore`, its losing side is first written back.

@@ -80,8 +80,7 @@ pub struct SyncReport {
 
 impl Node {
     pub fn sync(&mut self, options: &SyncOptions) -> Result<SyncReport> {
-        let mut report = SyncReport { problems: self.drift(), ..SyncReport::default() };
-        self.refresh_triggers()?;
+        let mut report = SyncReport { problems: self.refresh_triggers()?, ..SyncReport::default() };
         self.arrange_ids(&[], false)?;
         report.packed = self.pack(&mut report.problems)?;
         let archived = self.archive();

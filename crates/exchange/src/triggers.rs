@@ -73,26 +73,36 @@ impl Node {
 
     /// What changes to the tables' definitions have left for a person to do.
     pub(crate) fn drift(&self) -> Vec<String> {
-        let lost = self
-            .uncaptured()
-            .into_iter()
-            .map(|table| (table, "has lost triggers, so changes to it go unlogged".to_owned()));
+        [self.lost_triggers(), self.new_columns()].concat()
+    }
+
+    fn lost_triggers(&self) -> Vec<String> {
+        self.uncaptured()
+            .iter()
+            .map(|table| self.advise(table, "has lost triggers, so changes to it go unlogged"))
+            .collect()
+    }
+
+    fn new_columns(&self) -> Vec<String> {
         let grown = self.schema.tables.iter().filter(|table| table.plan.all_fields).filter_map(|table| {
             let column = &table.table.columns[table.local_columns().next()?];
-            Some((table, format!("has a new column {}, which is not replicated yet", column.name)))
+            Some(self.advise(table, &format!("has a new column {}, which is not replicated yet", column.name)))
         });
-        lost.chain(grown)
-            .map(|(table, what)| format!("table {} {what}; run `hubcap install {}`", table.name(), self.address))
-            .collect_vec()
+        grown.collect()
+    }
+
+    fn advise(&self, table: &Replicated, what: &str) -> String {
+        format!("table {} {what}; run `hubcap install {}`", table.name(), self.address)
     }
 
     /// Follows the application's new indexes, foreign keys, partitions and triggers. Lost triggers are not put back
-    /// here, which would hide that changes went unlogged.
-    pub(crate) fn refresh_triggers(&mut self) -> Result<()> {
+    /// here, which would hide that changes went unlogged. Returns the [`Node::drift`].
+    pub(crate) fn refresh_triggers(&mut self) -> Result<Vec<String>> {
         let statements = statements(&*self.db, &self.schema.tables, &self.schema.catalogue);
-        if statements.is_empty() || !self.uncaptured().is_empty() {
-            return Ok(());
+        let lost = if statements.is_empty() { Vec::new() } else { self.lost_triggers() };
+        if !statements.is_empty() && lost.is_empty() {
+            self.db.transact(Transaction::Define, |db| run_all(db, &statements))?;
         }
-        self.db.transact(Transaction::Define, |db| run_all(db, &statements))
+        Ok([lost, self.new_columns()].concat())
     }
 }

@@ -64,6 +64,11 @@ impl TrailSorter {
         Ok(())
     }
 
+    /// There are fewer where a key is in several runs.
+    pub fn most_keys(&self) -> usize {
+        self.ascending.len() + self.others.len() + self.runs.iter().map(|(length, _)| length).sum::<usize>()
+    }
+
     fn spill(&mut self) -> Result<()> {
         let (mut out, mut length) = (BufWriter::with_capacity(1 << 16, tempfile::tempfile()?), 0);
         self.others.sort_unstable_keys();

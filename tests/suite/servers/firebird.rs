@@ -38,17 +38,19 @@ pub fn native_address(db: &Db) -> String {
     format!("127.0.0.1/{}:{}", db.port(), file_of(&db.address))
 }
 
-pub fn isql(arguments: &[&str], script: &[u8]) {
+pub fn isql(arguments: &[&str], script: &[u8]) -> Vec<u8> {
     let mut client = Command::new("isql-fb");
     let mut client = client
         .args(["-q", "-b", "-user", "shop"])
         .args(arguments)
         .stdin(Stdio::piped())
-        .stdout(Stdio::null())
+        .stdout(Stdio::piped())
         .spawn()
         .unwrap();
     client.stdin.take().unwrap().write_all(script).unwrap();
-    assert!(client.wait().unwrap().success());
+    let output = client.wait_with_output().unwrap();
+    assert!(output.status.success());
+    output.stdout
 }
 
 /// Puts a new database in the place of `db`.
@@ -93,21 +95,35 @@ fn every_type_arrives_exactly(net: &mut Net) {
 }
 
 fn blobs_of_any_size_arrive(net: &mut Net) {
-    let [a, b] = net.star("CREATE TABLE t (id INTEGER PRIMARY KEY, bytes BLOB, own BLOB SUB_TYPE -7, words BLOB SUB_TYPE TEXT, old BLOB SUB_TYPE TEXT CHARACTER SET WIN1251)", "", &[]);
+    let [a, b] = net.star("CREATE TABLE t (id INTEGER PRIMARY KEY, bytes BLOB, own BLOB SUB_TYPE -7, words BLOB SUB_TYPE TEXT, old BLOB SUB_TYPE TEXT CHARACTER SET WIN1251,
+ japanese BLOB SUB_TYPE TEXT CHARACTER SET SJIS_0208)", "", &[]);
     let c = net.db_on(Engine::SQLITE, "c");
     net.install(&c, &[]).expect(0);
-    let rows = [0, 1, 16_000, 32_001, 65_000, 70_000, 3_000_000].into_iter().zip(0_i64..).map(|(size, id)| {
+    let rows = [0, 2, 16_000, 32_001, 65_000, 70_000, 1_200_000].into_iter().zip(0_i64..).map(|(size, id)| {
         let (bytes, words) = ((0..size).map(|_| rand::random()).collect_vec(), "aя".repeat(size / 2));
-        vec![id.into(), bytes.clone().into(), bytes.into(), Value::from(words.as_str()), words.into()]
+        vec![id.into(), bytes.clone().into(), bytes.into(), words.as_str().into(), words.as_str().into(), words.into()]
     });
-    let rows = rows.chain([vec![Value::Int(9), Value::Null, Value::Null, Value::Null, Value::Null]]).collect_vec();
-    rows.iter().for_each(|row| _ = c.connect().query("INSERT INTO t VALUES (?, ?, ?, ?, ?)", row).unwrap());
+    let rows = rows.chain([[vec![Value::Int(9)], vec![Value::Null; 5]].concat()]).collect_vec();
+    rows.iter().for_each(|row| _ = c.connect().query("INSERT INTO t VALUES (?, ?, ?, ?, ?, ?)", row).unwrap());
     assert_eq!(settle(&[&c, &a, &b]), [0, 0, 0]);
-    assert!(b.query("SELECT * FROM t ORDER BY id") == rows);
+    let differences = |found: Vec<Vec<Value>>| {
+        let pairs = found.iter().flatten().zip_eq(rows.iter().flatten());
+        pairs.filter(|(found, sent)| found != sent).map(|(found, sent)| format!("{found} is not {sent}")).join("\n")
+    };
+    assert_eq!(differences(b.query("SELECT * FROM t ORDER BY id")), "");
+    // A program that connects in another character set gets them in that.
+    let seen = isql(
+        &["-ch", "WIN1251", &native_address(&b)],
+        b"SET BLOB ALL; SET LIST; SELECT words, old, japanese FROM t WHERE id = 5;",
+    );
+    assert_eq!(seen.iter().filter(|byte| **byte == 0xff).count(), 3 * 35_000);
     // They make the way back too, under other keys.
-    a.sql("INSERT INTO t SELECT id + 10, bytes, own, words, old FROM t WHERE id < 10");
+    a.sql("INSERT INTO t SELECT id + 10, bytes, own, words, old, japanese FROM t WHERE id < 10");
     assert_eq!(settle(&[&a, &c]), [0, 0]);
-    assert!(c.query("SELECT id - 10, bytes, own, words, old FROM t WHERE id >= 10 ORDER BY id") == rows);
+    assert_eq!(
+        differences(c.query("SELECT id - 10, bytes, own, words, old, japanese FROM t WHERE id >= 10 ORDER BY id")),
+        ""
+    );
     a.sql("UPDATE t SET words = ' ', bytes = x'00' WHERE id = 0");
     converge(&[&a, &b, &c], "SELECT words, bytes FROM t WHERE id = 0", " ,x'00'");
 }

@@ -2,7 +2,7 @@ use std::io::{BufWriter, Write};
 
 use anyhow::Result;
 use hubcap_engine::Address;
-use hubcap_exchange::{Held, Keep, Node, OpenConflict, WaitKind};
+use hubcap_exchange::{Held, Keep, NamedRow, Node, OpenConflict, WaitKind};
 use hubcap_session::Loss;
 use hubcap_session::merge::Edit;
 use itertools::Itertools;
@@ -117,9 +117,10 @@ impl Conflicts {
 pub fn list(node: &mut Node, as_json: bool) -> Result<Exit> {
     let (conflicts, held) = (node.open_conflicts()?, node.held_rows()?);
     let exit = if held.iter().all(|held| held.step.waits_for(WaitKind::Busy)) { Exit::Done } else { Exit::Attention };
+    let here = node.rows_here(&held)?;
     if as_json {
         let conflicts = conflicts.iter().map(|open| conflict_json(node, open)).collect_vec();
-        let held = held.iter().map(|held| held_json(node, held)).collect::<Result<Vec<_>>>()?;
+        let held = held.iter().zip(here).map(|(held, here)| held_json(node, held, here)).collect_vec();
         return print_json(&json!({ "conflicts": conflicts, "held": held })).map(|()| exit);
     }
     let mut out = BufWriter::new(std::io::stdout().lock());
@@ -138,7 +139,7 @@ pub fn list(node: &mut Node, as_json: bool) -> Result<Exit> {
         writeln!(out, "  lost, from {}: {lost}", node.name_of(conflict.loser.origin))?;
         writeln!(out, "  kept, from {}: {kept}", node.name_of(conflict.winner))?;
     }
-    for held in &held {
+    for (held, here) in held.iter().zip(here) {
         writeln!(out, "\nheld {}: {} row {}: {}", held.id(), held.table, held.key, held.reason())?;
         writeln!(
             out,
@@ -147,7 +148,7 @@ pub fn list(node: &mut Node, as_json: bool) -> Result<Exit> {
             node.name_of(held.step.source.origin),
             held.values()
         )?;
-        let here = node.row_here(held)?.map(|row| row.iter().map(|(name, value)| format!("{name}={value}")).join(", "));
+        let here = here.map(|row| row.iter().map(|(name, value)| format!("{name}={value}")).join(", "));
         writeln!(out, "  here: {}", here.as_deref().unwrap_or("no such row"))?;
     }
     out.flush()?;
@@ -167,15 +168,15 @@ fn conflict_json(node: &Node, OpenConflict { found_at, conflict }: &OpenConflict
     })
 }
 
-fn held_json(node: &mut Node, held: &Held) -> Result<serde_json::Value> {
+fn held_json(node: &Node, held: &Held, here: Option<NamedRow>) -> serde_json::Value {
     let values = held.edits().map(|(name, edit)| match edit {
         Edit::Set(value) => (name, json_value(value)),
         Edit::Add(sum) => (name, json!({ "add": json_value(&sum.0) })),
     });
-    let here = node.row_here(held)?.map(|row| json_row(row.iter().map(|(name, value)| (name, value))));
-    Ok(json!({
+    let here = here.map(|row| json_row(row.iter().map(|(name, value)| (name, value))));
+    json!({
         "id": held.id(), "table": held.table, "key": json_key(&held.key), "operation": held.step.action.name(),
         "reason": held.reason(), "values": values.collect::<serde_json::Value>(), "here": here,
         "from_node": node.name_of(held.step.source.origin), "held_at": time(held.since),
-    }))
+    })
 }

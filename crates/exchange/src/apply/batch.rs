@@ -202,7 +202,7 @@ impl Node {
         for &table in &batch.adopted {
             is_copy[table] = !rows::is_empty(db, &schema.tables[table].table)? || !pending[table].is_empty();
             if is_copy[table] {
-                install::recheck_copy(db, &schema.tables[table], &incoming[table], &pending[table])?;
+                install::recheck_copy(db, &schema.tables[table], &incoming[table], &pending[table], &*self.observer)?;
             }
             db.query(SQL.get("capture_is_live"), &[schema.tables[table].id.into()])?;
         }

@@ -54,6 +54,7 @@ impl Applying<'_> {
         let Some(Purge(mut chunks)) = self.purge.take().filter(|purge| !purge.0.is_empty()) else { return Ok(()) };
         // A parent must not seem to have children that are only about to leave it.
         self.retry(0..self.schema.tables.len())?;
+        self.observer.start("deleting", self.deletes_put_off);
         for table in (0..self.schema.tables.len()).rev() {
             // Within a table too, a child is likely to have the higher key.
             while let Some((_, chunk)) = chunks.pop_if(|chunk| chunk.0 == table) {
@@ -72,6 +73,7 @@ impl Applying<'_> {
         let revived = self.ledger.revived.len();
         let doomed = self.take_doomed(table, &keys)?;
         self.delete_doomed(doomed)?;
+        self.observer.advance(keys.len());
         let waits = |key| self.ledger.waiting.at(table, key).iter().any(|step| step.action == Action::Delete);
         let is_parent = self.schema.children_of(table).next().is_some();
         anyhow::ensure!(self.ledger.revived.len() == revived && !(is_parent && keys.iter().any(waits)), Entangled);

@@ -14,6 +14,7 @@ use hubcap_session::merge::{Edit, Effect, KeyHistory};
 use hubcap_session::{Op, Trail, TrailSorter};
 use itertools::Itertools;
 
+use crate::Observer;
 use crate::history::{Reader, Recorded, Timeline};
 use crate::rows::{self, Rows};
 use crate::shelf::Shelf;
@@ -60,6 +61,7 @@ pub struct Comparison<'a> {
     pub hub: Option<&'a mut dyn Database>,
     /// Keys that the application has changed under our triggers, and which may therefore differ.
     pub logged: &'a HashMap<Key, Trail>,
+    pub observer: &'a dyn Observer,
 }
 
 impl Comparison<'_> {
@@ -75,7 +77,9 @@ impl Comparison<'_> {
         let mut reader = Reader::new(if self.hub.is_some() { Shelf::Hub } else { Shelf::Retained });
         let count = rows::count(self.db, &table.table)?;
         let (mut stream, mut matched, mut missing, mut unlogged) = (timeline.stream(), 0, Differences::default(), 0);
+        self.observer.start("comparing", timeline.rows());
         while let Some(mut chunk) = stream.next_chunk(&reader, self.source())? {
+            self.observer.advance(chunk.len());
             chunk.sort_by(|a, b| (&a.change.key, a.change.time).cmp(&(&b.change.key, b.change.time)));
             let histories = chunk.chunk_by(|a, b| a.change.key == b.change.key).collect_vec();
             let keys = histories.iter().map(|history| &history[0].change.key).collect_vec();
@@ -120,13 +124,14 @@ pub fn recheck_copy(
     table: &Replicated,
     timeline: &Timeline,
     logged: &HashMap<Key, Trail>,
+    observer: &dyn Observer,
 ) -> Result<()> {
-    let mut differences = Comparison { db, hub: None, logged }.run(table, timeline)?;
+    let mut differences = Comparison { db, hub: None, logged, observer }.run(table, timeline)?;
     if !differences.is_empty() && !db.capabilities().single_writer {
         // The application may have changed rows during the comparison, which its log then shows.
         let log = hubcap_capture::log::Log::of(table, db.catalogue()?.schema.as_deref());
         let logged = crate::logs::pending(db, &log)?;
-        differences = Comparison { db, hub: None, logged: &logged }.run(table, timeline)?;
+        differences = Comparison { db, hub: None, logged: &logged, observer }.run(table, timeline)?;
     }
     ensure!(
         differences.is_empty(),

@@ -89,7 +89,7 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
             "no table to replicate; pass --all or --table NAME, or check that --hub names the network's hub{reasons}"
         );
     }
-    ensure_copies(&mut *db, hub.as_mut(), &setup, &sessions)?;
+    ensure_copies(&mut *db, hub.as_mut(), &setup, &sessions, &*observer)?;
 
     if let Some(hub) = &mut hub {
         let mut roster = hub.find_roster(identity.origin)?;
@@ -213,13 +213,14 @@ fn ensure_copies(
     mut hub: Option<&mut Hub>,
     setup: &Setup,
     sessions: &[Rc<Header>],
+    observer: &dyn Observer,
 ) -> Result<()> {
     let (timelines, mut differences) = (Timeline::of_each(&setup.schema, sessions)?, Vec::new());
     for (table, timeline) in setup.schema.tables.iter().zip(&timelines).filter(|(table, _)| setup.is_to_compare(table))
     {
         if !rows::is_empty(db, &table.table)? {
             let hub = hub.as_mut().map(|hub| &mut *hub.db as &mut dyn Database);
-            differences.push(Comparison { db, hub, logged: &HashMap::new() }.run(table, timeline)?);
+            differences.push(Comparison { db, hub, logged: &HashMap::new(), observer }.run(table, timeline)?);
         }
     }
     ensure!(

@@ -32,6 +32,7 @@ pub use builder::SessionBuilder;
 /// Rows are read in chunks that grow to this many cells, and shrink to stay below this many bytes.
 const CHUNK_CELLS: usize = 1 << 15;
 const CHUNK_BYTES: usize = 8 << 20;
+const PROGRESS_STEP: usize = 4096;
 const LONG_LOG: usize = 20_000;
 
 struct Packing<'a> {
@@ -116,8 +117,12 @@ impl Packing<'_> {
         let (replicated, log) = (&self.schema.tables[table], &self.schema.logs[table]);
         let (mut sorter, mut old_keys, mut entries, mut has_null_key) =
             (TrailSorter::default(), HashMap::new(), 0, false);
+        self.observer.start("reading", 0);
         let mut push = |key: Key, trail| {
             entries += 1;
+            if entries % PROGRESS_STEP == 0 {
+                self.observer.advance(PROGRESS_STEP);
+            }
             has_null_key |= key.has_null();
             if key.has_null() { Ok(()) } else { sorter.push(key, trail) }
         };
@@ -140,7 +145,7 @@ impl Packing<'_> {
             self.report_null_keys(table)?;
         }
 
-        self.observer.start("packing", entries);
+        self.observer.start("packing", sorter.most_keys());
         self.builder.open_table(replicated, publish.then(|| replicated.definition(self.db.dialect())));
         let (mut sorted, mut chunk) = (sorter.finish(), Vec::new());
         let (mut limit, most) = (64_usize, (CHUNK_CELLS / (replicated.fields.len() + 1)).clamp(1, blob::MAX_ROWS));

@@ -10,6 +10,8 @@ use super::{LATEST, op};
 use crate::RowSink;
 
 const SEGMENT_BYTES: u16 = 65_000;
+/// Opens a blob as binary at both ends. Otherwise stored text is converted to UTF-8, even after a cast to binary.
+const UNCONVERTED: &[u8] = &[1, 1, 1, 0, 2, 1, 0];
 /// Rows are passed on once their blobs come to this.
 const GROUP_BYTES: usize = 4 << 20;
 
@@ -50,8 +52,11 @@ pub fn deliver(
     const LENGTH: u8 = 6;
     let (width, mut places) = (fields.len(), Vec::new());
     for (at, (value, field)) in values.iter().zip(fields.iter().cycle()).enumerate() {
-        if let (Value::Int(id), Field::Blob { .. }) = (value, field) {
-            link.put(&[op::OPEN_BLOB, 0, transaction]).put_padded(&id.to_be_bytes());
+        if let (Value::Int(id), Field::Blob { is_text }) = (value, field) {
+            link.put(&[op::OPEN_BLOB])
+                .put_sized(if *is_text { &[] } else { UNCONVERTED })
+                .put(&[transaction])
+                .put_padded(&id.to_be_bytes());
             link.put(&[op::BLOB_INFO, LATEST, 0]).put_sized(&[SEGMENT_COUNT, LENGTH]).put(&[64]);
             places.push(at);
         }
