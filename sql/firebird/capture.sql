@@ -53,6 +53,7 @@ BEGIN
     {note_insert};
   END ELSE IF ({is_cascade}) THEN BEGIN
     {keep_all_but_references}
+    {note_cascade};
   END ELSE BEGIN
     SELECT {columns} FROM {undo} WHERE rpl_order = 0 AND {is_saved} INTO {new};
     IF (ROW_COUNT = 0) THEN BEGIN
@@ -65,7 +66,7 @@ END;
 -- A trigger cannot call off an insert or a delete, so those are noted, and undone when the statement is over.
 noted = COALESCE(CAST(RDB$GET_CONTEXT('USER_TRANSACTION', 'hubcap.noted') AS BIGINT), 0) + 1;
     RDB$SET_CONTEXT('USER_TRANSACTION', 'hubcap.noted', noted);
-    INSERT INTO {undo} (rpl_order, rpl_inserted, {columns}) VALUES (:noted, {is_insert}, {values});
+    INSERT INTO {undo} (rpl_order, rpl_noted, {columns}) VALUES (:noted, {noted}, {values});
 
 -- name: save_generator
 RDB$SET_CONTEXT('USER_TRANSACTION', 'hubcap.generator.{nth}', GEN_ID({generator}, 0));

@@ -35,7 +35,7 @@ END; END IF;
 
 -- name: reached
 IF {condition} THEN
-    INSERT INTO {log} (op, logged_at, {columns}) SELECT {op}, {now}, {values} FROM {joins} WHERE {refers} LOCK IN SHARE MODE;
+    INSERT INTO {log} (op, logged_at, {columns}) SELECT {op}, {now}, {values} FROM {reached} LOCK IN SHARE MODE;
   END IF;
 
 -- name: guard_first
@@ -52,9 +52,18 @@ END IF;
 -- name: guard_undo
 -- A trigger cannot call off an insert or a delete, so those are noted, and undone when the statement is over.
 CREATE TRIGGER {name} AFTER {event} ON {table} FOR EACH ROW IF @rpl_applying <> {id} THEN
-  INSERT INTO rpl_undo_{id} (rpl_inserted, {columns}) VALUES ({is_insert}, {values});
+  INSERT INTO rpl_undo_{id} (rpl_noted, {columns}) VALUES ({noted}, {values});
   SET @rpl_undo = CONCAT_WS(',', {id}, NULLIF(@rpl_undo, '{id}'));
 END IF;
 
+-- name: guard_cascade
+CREATE TRIGGER {name} BEFORE DELETE ON {ancestor} FOR EACH ROW IF @rpl_applying IS NOT NULL AND @@foreign_key_checks THEN
+  {statements};
+END IF;
+
+-- name: note_reached
+INSERT INTO rpl_undo_{id} (rpl_noted, {columns}) SELECT {noted}, {values} FROM {reached} LOCK IN SHARE MODE;
+  SET @rpl_undo = IF(ROW_COUNT() > 0, CONCAT_WS(',', {id}, NULLIF(@rpl_undo, '{id}')), @rpl_undo);
+
 -- name: undo_table
-CREATE TABLE rpl_undo_{id} (rpl_order BIGINT NOT NULL AUTO_INCREMENT PRIMARY KEY, rpl_inserted BOOLEAN, {columns}) ENGINE = InnoDB;
+CREATE TABLE rpl_undo_{id} (rpl_order BIGINT NOT NULL AUTO_INCREMENT PRIMARY KEY, rpl_noted TINYINT, {columns}) ENGINE = InnoDB;

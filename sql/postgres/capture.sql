@@ -8,18 +8,21 @@ SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS {body};
 REVOKE ALL ON FUNCTION {name}() FROM PUBLIC;
 
 -- name: capture
+-- An assignment is set up once for a transaction, and an expression in an INSERT for every row.
+DECLARE
+  stamp bigint := {now};{declare_masks}
 BEGIN
   IF TG_OP = 'INSERT' THEN
-    INSERT INTO {log} (op, logged_at, {key_columns}) VALUES (1, {now}, {new_key});
+    INSERT INTO {log} (op, logged_at, {key_columns}) VALUES (1, stamp, {new_key});
   ELSIF TG_OP = 'UPDATE' THEN
     IF {key_changed} THEN
       INSERT INTO {log} (op, logged_at, {key_columns}, {previous_key_columns})
-      VALUES (3, {now}, {old_key}, {old_key}), (1, {now}, {new_key}, {old_key}), (6, {now}, {new_key}, {old_key});
+      VALUES (3, stamp, {old_key}, {old_key}), (1, stamp, {new_key}, {old_key}), (6, stamp, {new_key}, {old_key});
     ELSE
-      INSERT INTO {log} (op, logged_at, {key_columns}{edit_columns}) VALUES (2, {now}, {new_key}{edit_values});
+      {set_masks}INSERT INTO {log} (op, logged_at, {key_columns}{edit_columns}) VALUES (2, stamp, {new_key}{edit_values});
     END IF;
   ELSIF TG_OP = 'DELETE' THEN
-    INSERT INTO {log} (op, logged_at, {key_columns}) VALUES (3, {now}, {old_key});
+    INSERT INTO {log} (op, logged_at, {key_columns}) VALUES (3, stamp, {old_key});
   ELSE
     EXECUTE {truncated} || TG_RELID::regclass;
   END IF;

@@ -207,7 +207,7 @@ fn sakila_takes_rentals_at_two_nodes(net: &mut Net) {
                 ("", String::new())
             };
             node.sql(&format!(
-                "INSERT INTO rental ({column}rental_date, inventory_id, customer_id, staff_id) VALUES ({id}'2026-01-0{shop} 10:0{round}:00', {shop}, {shop}, {shop});
+                "INSERT INTO rental ({column}rental_date, inventory_id, customer_id, staff_id) VALUES ({id}'2026-01-0{shop} 10:0{round}:00', {round}{shop}, {shop}, {shop});
                  UPDATE customer SET email = 'shop{shop}@round{round}' WHERE customer_id IN ({shop}, 3);
                  UPDATE film SET title = 'RENAMED {shop}{round}' WHERE film_id = {shop}"
             ));

@@ -4,6 +4,7 @@ use hubcap_model::{Column, Dialect, Event, ForeignKey, Kind, Referential, Table}
 use itertools::Itertools;
 
 use crate::log::Log;
+use crate::side_effects::{self, Noted};
 use crate::sql::{self, SqlFile, column_list};
 use crate::{Replicated, Routine, sql_file};
 
@@ -55,7 +56,7 @@ pub fn triggers(replicated: &Replicated, log: &Log, all: &[Table]) -> Vec<Routin
         ("key_changed", &replicated.key.iter().map(|at| changed(&table.columns[*at])).join(" OR ")),
         ("previous_key_columns", &log.previous_key_columns()),
         ("edit_columns", &log.edit_columns()),
-        ("edit_values", &log.edit_values(|field| changed(replicated.field(field)), sides)),
+        ("edit_values", &log.edit_values(log.masks(|field| changed(replicated.field(field))), sides)),
     ];
     let sql = |name: &str| SQL.fill("capture", &[&values[..], &[("name", &quote(name))]].concat());
     let capture = Routine::new(&format!("rpl_{}_capture", replicated.id), Some(&on), true, sql);
@@ -91,7 +92,7 @@ fn numbered(replicated: &Replicated) -> impl Iterator<Item = (&str, &Column)> {
 /// What keeps the application's triggers from changing a table's replicated columns during an apply.
 pub struct Guards<'a> {
     replicated: &'a Replicated,
-    /// The temporary table that they work in: an order, whether the row was inserted, its old key, and its columns.
+    /// The temporary table that they work in: an order, a [`side_effects::Noted`], the row's old key, and its columns.
     pub undo: Table,
 }
 
@@ -100,12 +101,7 @@ impl<'a> Guards<'a> {
     pub fn of(replicated: &'a Replicated, all: &[Table]) -> Option<Self> {
         let table = &replicated.table;
         let changes_new = table.triggers.iter().any(|trigger| trigger.is_before && trigger.events != [Event::Delete]);
-        let may_be_written = || {
-            all.iter()
-                .flat_map(|other| &other.triggers)
-                .any(|trigger| trigger.calls_routine || trigger.mentions(&table.name))
-        };
-        if !changes_new && !may_be_written() {
+        if !changes_new && !side_effects::may_reach(table, all) {
             return None;
         }
         let number = |name: &str| Column {
@@ -114,15 +110,11 @@ impl<'a> Guards<'a> {
             native: "BIGINT".to_owned(),
             ..Column::default()
         };
-        let old_key = replicated
-            .key
-            .iter()
-            .enumerate()
-            .map(|(nth, at)| Column { name: format!("rpl_k{nth}"), ..table.columns[*at].clone() });
-        let columns = [number("rpl_order"), number("rpl_inserted")]
+        let old_key = replicated.key.iter().map(|at| undo_column("k", &table.columns[*at]));
+        let columns = [number("rpl_order"), number("rpl_noted")]
             .into_iter()
             .chain(old_key)
-            .chain(stored(table).map(|at| table.columns[at].clone()));
+            .chain(stored(table).map(|at| undo_column("c", &table.columns[at])));
         Some(Self {
             replicated,
             undo: Table { name: format!("rpl_undo_{}", replicated.id), columns: columns.collect(), ..Table::default() },
@@ -133,13 +125,21 @@ impl<'a> Guards<'a> {
         let (replicated, table) = (self.replicated, &self.replicated.table);
         let (id, on, name) =
             (replicated.id.to_string(), quote(&table.name), |at: usize| quote(&table.columns[at].name));
-        let list = |prefix| column_list(Dialect::Firebird, table, replicated.columns(), prefix);
-        let note = |is_insert, side| {
-            let [columns, values] =
-                ["", side].map(|prefix| column_list(Dialect::Firebird, table, stored(table), prefix));
+        let slots = |prefix, columns: &mut dyn Iterator<Item = usize>| {
+            columns.map(|at| quote(&undo_column(prefix, &table.columns[at]).name)).collect_vec()
+        };
+        let old_key = slots("k", &mut replicated.key.iter().copied());
+        let note = |noted: Noted, side| {
+            let (columns, values) =
+                (slots("c", &mut stored(table)).join(", "), column_list(Dialect::Firebird, table, stored(table), side));
             SQL.fill(
                 "note",
-                &[("undo", &self.undo.name), ("columns", &columns), ("is_insert", is_insert), ("values", &values)],
+                &[
+                    ("undo", &self.undo.name),
+                    ("columns", &columns),
+                    ("noted", &(noted as i64).to_string()),
+                    ("values", &values),
+                ],
             )
         };
         let keep = |test: &dyn Fn(usize) -> bool| {
@@ -169,33 +169,29 @@ impl<'a> Guards<'a> {
             ("table", &*on),
             ("id", &id),
             ("undo", &self.undo.name),
-            ("columns", &list("")),
-            ("new", &list("NEW.")),
-            ("old_key_columns", &(0..replicated.key.len()).map(|nth| format!("rpl_k{nth}")).join(", ")),
+            ("columns", &slots("c", &mut replicated.columns()).join(", ")),
+            ("new", &column_list(Dialect::Firebird, table, replicated.columns(), "NEW.")),
+            ("old_key_columns", &old_key.join(", ")),
             ("old_key", &column_list(Dialect::Firebird, table, replicated.key.iter().copied(), "OLD.")),
             (
                 "is_saved",
-                &replicated
-                    .key
+                &old_key
                     .iter()
-                    .enumerate()
-                    .map(|(nth, at)| format!("rpl_k{nth} = OLD.{}", name(*at)))
+                    .zip(&replicated.key)
+                    .map(|(slot, at)| format!("{slot} = OLD.{}", name(*at)))
                     .join(" AND "),
             ),
-            ("note_delete", &note("0", "OLD.")),
-            ("note_insert", &note("1", "NEW.")),
+            ("note_delete", &note(Noted::Deleted, "OLD.")),
+            ("note_insert", &note(Noted::Inserted, "NEW.")),
+            ("note_cascade", &note(Noted::Detached, "OLD.")),
             ("is_cascade", &cascading_keys(table).map(parent_is_gone).chain(["FALSE".to_owned()]).join(" OR ")),
             ("keep_all_but_references", &keep(&|at| cascading_keys(table).all(|key| !key.columns.contains(&at)))),
             ("keep_old", &keep(&|_| true)),
             ("save_generators", &generators("save_generator")),
             ("restore_generators", &generators("restore_generator")),
         ];
-        // The undo table's types are in the text, so that a widened column replaces the guards and with them the table.
-        let types = hubcap_session::codec::short_id(&self.undo.columns.iter().map(declare).collect_vec());
         [("!", "first"), ("~", "last")].map(|(sign, place)| {
-            let sql = |name: &str| {
-                format!("{} /* {types} */", SQL.fill(place, &[&values[..], &[("name", &quote(name))]].concat()))
-            };
+            let sql = |name: &str| SQL.fill(place, &[&values[..], &[("name", &quote(name))]].concat());
             Routine::new(&format!("{sign}rpl_{id}_{place}"), Some(&on), false, sql)
         })
     }
@@ -203,4 +199,10 @@ impl<'a> Guards<'a> {
 
 fn stored(table: &Table) -> impl Iterator<Item = usize> {
     (0..table.columns.len()).filter(|at| !table.columns[*at].generated && !table.columns[*at].is_unreadable())
+}
+
+/// Where the undo table keeps `column`. Few changes of type are allowed, so another type has another name.
+pub fn undo_column(prefix: &str, column: &Column) -> Column {
+    let id = hubcap_session::codec::short_id(&(&column.name, declare(column)));
+    Column { name: format!("{prefix}{id}"), ..column.clone() }
 }

@@ -7,6 +7,7 @@ pub mod mysql;
 pub mod postgres;
 mod replicated;
 mod routine;
+pub mod side_effects;
 pub mod sql;
 pub mod sqlite;
 

@@ -90,7 +90,8 @@ impl Log {
         columns.extend((0..mask_words).map(|word| number(format!("m{word}"), 64, "bigint")));
         for field in &counters {
             let bit = field_bits[*field];
-            columns.extend(["b", "a"].map(|prefix| like(format!("{prefix}{bit}"), replicated.field(*field))));
+            columns
+                .extend(["b", "a"].map(|prefix| like(format!("{prefix}{bit}"), &any_amount(replicated.field(*field)))));
         }
         let name = format!("rpl_log_{}", replicated.id);
         let table = Table { name, schema: schema.map(str::to_owned), columns, ..Table::default() };
@@ -114,17 +115,21 @@ impl Log {
         self.table.columns[2 + 2 * self.key_width..].iter().map(|column| format!(", {}", column.name)).collect()
     }
 
-    /// The values for [`Log::edit_columns`], each after a comma. `changed` gives SQL for "this field has changed", and
-    /// `sides` for its old and new value.
-    pub fn edit_values(&self, changed: impl Fn(usize) -> String, sides: impl Fn(usize) -> String) -> String {
+    /// SQL for each of the masks. `changed` gives SQL for "this field has changed".
+    pub fn masks(&self, changed: impl Fn(usize) -> String) -> Vec<String> {
         let mask = |fields: &[Option<usize>]| {
             let bits = fields.iter().enumerate().filter_map(|(bit, field)| {
                 Some(format!("CASE WHEN {} THEN {} ELSE 0 END", changed((*field)?), 1_i64 << bit))
             });
             Some(bits.format("\n      + ").to_string()).filter(|sum| !sum.is_empty()).unwrap_or("0".to_owned())
         };
-        let masks = self.bit_fields.chunks(MASK_BITS).map(mask);
-        masks.chain(self.counters.iter().map(|field| sides(*field))).map(|value| format!(",\n    {value}")).collect()
+        self.bit_fields.chunks(MASK_BITS).map(mask).collect()
+    }
+
+    /// The values for [`Log::edit_columns`], each after a comma. `sides` gives SQL for a field's old and new value.
+    pub fn edit_values(&self, masks: Vec<String>, sides: impl Fn(usize) -> String) -> String {
+        let values = masks.into_iter().chain(self.counters.iter().map(|field| sides(*field)));
+        values.map(|value| format!(",\n    {value}")).collect()
     }
 
     /// An entry as a trigger would write it.
@@ -183,5 +188,15 @@ impl Log {
             trail.count(*field, counter::subtract(&sides[1], &sides[0]));
         }
         trail
+    }
+}
+
+/// A counter's sides are logged without a size, so that nothing is rounded once the application adds decimals to it.
+fn any_amount(counter: &Column) -> Column {
+    match counter.kind {
+        Kind::Int { .. } | Kind::Decimal(Some((..=35, _))) => {
+            Column { kind: Kind::Decimal(None), native: "numeric".to_owned(), ..Column::default() }
+        }
+        _ => counter.clone(),
     }
 }

@@ -48,13 +48,17 @@ pub fn triggers(replicated: &Replicated, log: &Log, all: &[Table]) -> Vec<Routin
     let (log_name, key_columns) = (quote_table(&log.table), log.key_columns());
     let common = [("log", &*log_name), ("key_columns", &key_columns), ("now", TYPES.get("now"))];
     let truncated = SQL.fill("truncated", &[&common[..], &[("key", &key_of("")), ("only", only(table))]].concat());
+    let masks = log.masks(|field| changed(replicated.field(field)));
+    let names = (0..masks.len()).map(|word| format!("mask{word}")).collect_vec();
     let values = [
         ("new_key", &*key_of("NEW.")),
         ("old_key", &key_of("OLD.")),
         ("key_changed", &replicated.key.iter().map(|at| changed(&table.columns[*at])).join(" OR ")),
         ("previous_key_columns", &log.previous_key_columns()),
         ("edit_columns", &log.edit_columns()),
-        ("edit_values", &log.edit_values(|field| changed(replicated.field(field)), sides)),
+        ("declare_masks", &names.iter().map(|name| format!("\n  {name} bigint;")).join("")),
+        ("set_masks", &names.iter().zip(masks).map(|(name, mask)| format!("{name} := {mask};\n      ")).join("")),
+        ("edit_values", &log.edit_values(names.clone(), sides)),
         ("truncated", &sql::literal(Dialect::Postgres, &truncated.into())),
     ];
     let qualified = |name: &str| log.table.schema.iter().map(|schema| quote(schema)).chain([quote(name)]).join(".");

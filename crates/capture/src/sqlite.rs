@@ -82,7 +82,7 @@ pub fn triggers(replicated: &Replicated, log: &Log) -> Vec<Routine> {
                 ("previous_key_columns", &log.previous_key_columns()),
                 ("previous_key", &previous.format(", ").to_string()),
                 ("edit_columns", &log.edit_columns()),
-                ("edit_values", &log.edit_values(|field| changed(replicated.field(field)), sides)),
+                ("edit_values", &log.edit_values(log.masks(|field| changed(replicated.field(field))), sides)),
             ],
         ),
         trigger("insert_replaces", &[("probes", &probes(false))]),

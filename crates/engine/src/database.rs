@@ -27,6 +27,8 @@ pub struct Capabilities {
     pub writes_cycles_at_once: bool,
     /// A table can be emptied without any trigger firing.
     pub truncates_unlogged: bool,
+    /// What the application's triggers insert or delete during an apply cannot be called off, only undone.
+    pub undoes_side_effects: bool,
     /// A new id is above every id in its table, wherever the counter was put.
     pub counters_climb: bool,
     /// Our own tables can hold every character, whatever the application's can.

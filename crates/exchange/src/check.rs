@@ -2,8 +2,10 @@
 
 use anyhow::{Context, Result};
 use hubcap_capture::TableConfig;
+use hubcap_capture::side_effects;
 use hubcap_engine::{Address, Catalogue, Database, Open};
 use hubcap_model::Table;
+use hubcap_model::Trigger;
 use itertools::Itertools;
 
 use crate::node::{Identity, Node};
@@ -63,6 +65,7 @@ pub fn check(address: &Address, encoding: Option<&str>) -> Result<CheckReport> {
     }
     report.passed_over.extend(catalogue.passed_over.iter().map(|(name, what)| (name.clone(), format!("it is {what}"))));
     let replicated = report.replicated.iter().filter_map(|(name, _)| catalogue.table(name)).collect_vec();
+    report.advice.extend(lasting_side_effects(&*db, &replicated, &catalogue));
     report.problems.extend(
         db.missing_rights(&replicated)?
             .iter()
@@ -76,10 +79,24 @@ pub fn check(address: &Address, encoding: Option<&str>) -> Result<CheckReport> {
     Ok(report)
 }
 
+pub fn lasting_side_effects(db: &dyn Database, replicated: &[&Table], catalogue: &Catalogue) -> Vec<String> {
+    let undoes = db.capabilities().undoes_side_effects;
+    if undoes { side_effects::lasting(replicated, &catalogue.tables) } else { Vec::new() }
+}
+
 /// An application may call a generator itself, and then nothing in the catalogue ties it to a key.
 pub fn unknown_generator(table: &Table, plan: &hubcap_capture::Plan, catalogue: &Catalogue) -> Option<String> {
     let [key] = table.usable_key()?[..] else { return None };
     let (name, column) = (&table.name, &table.columns[key]);
+    let draws = |trigger: &Trigger| {
+        trigger.says(&["new", &column.name, "gen_id"]) || trigger.says(&["new", &column.name, "next", "value"])
+    };
+    if column.kind.int_range().is_none() && table.triggers.iter().any(draws) {
+        return Some(format!(
+            "{name}.{} is no integer, so its generator is left as it is; start it far apart on each node, or rows that get the same id are held",
+            column.name
+        ));
+    }
     let is_own_number =
         column.kind.int_range().is_some() && table.foreign_keys.iter().all(|foreign| foreign.columns != [key]);
     (is_own_number && !column.auto_numbered && plan.generator.is_none() && !catalogue.generators.is_empty()).then(|| {

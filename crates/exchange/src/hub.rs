@@ -144,8 +144,9 @@ impl Hub {
                 bail!("another node has just founded a network here; run this command again to join it");
             }
             let unfinished = roster.as_ref().map(|roster| roster.vacancy(&identity.name)).transpose()?.flatten();
-            let slot =
+            let next =
                 roster.iter().flat_map(|roster| &roster.members).map(|member| member.slot + 1).max().unwrap_or(0);
+            let slot = unfinished.map_or(next, |member| member.slot);
             let registered = self.db.transact(Transaction::Write, |db| {
                 if roster.is_none() {
                     db.query(SQL.get("found"), &[STATE_VERSION.into(), identity.network.into()])?;

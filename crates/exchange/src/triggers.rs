@@ -7,7 +7,6 @@ use hubcap_capture::log::Log;
 use hubcap_capture::sql::quote_table;
 use hubcap_capture::{Replicated, Routine};
 use hubcap_engine::{Catalogue, Database, Transaction};
-use itertools::Itertools;
 
 use crate::node::Node;
 use crate::schema::Schema;

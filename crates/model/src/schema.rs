@@ -245,6 +245,27 @@ pub struct Trigger {
 }
 
 impl Trigger {
+    /// The body without its comments and strings.
+    pub fn code(&self) -> String {
+        let (mut code, mut rest) = (String::new(), self.body.as_str());
+        let marks = [("--", "\n"), ("/*", "*/"), ("'", "'")];
+        while let Some((at, (open, close))) = marks.iter().filter_map(|mark| Some((rest.find(mark.0)?, *mark))).min() {
+            code.extend([&rest[..at], " "]);
+            rest = rest[at + open.len()..].split_once(close).map_or("", |(_, after)| after);
+        }
+        code + rest
+    }
+
+    /// Whether its code has `words` in a row, in any letter case, quoted or not.
+    pub fn says(&self, words: &[&str]) -> bool {
+        let code = self.code().to_lowercase();
+        let found: Vec<_> = code
+            .split(|letter: char| !letter.is_alphanumeric() && !"_$".contains(letter))
+            .filter(|word| !word.is_empty())
+            .collect();
+        found.windows(words.len()).any(|run| run.iter().zip(words).all(|(found, word)| *found == word.to_lowercase()))
+    }
+
     /// Whether `name` stands in the body as a word, in any letter case.
     pub fn mentions(&self, name: &str) -> bool {
         let (body, name) = (self.body.to_lowercase(), name.to_lowercase());

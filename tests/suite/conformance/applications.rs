@@ -11,6 +11,7 @@ crate::cases![
     drafts_stay_local_and_postings_see_whole_documents,
     a_draft_edit_that_a_posting_overwrites_is_recorded,
     a_document_with_a_held_line_stays_a_draft,
+    what_a_triggers_delete_cascades_to_stays_too,
 ];
 
 const SALES: &str = "CREATE TABLE product (id INT PRIMARY KEY, stock INTEGER, sold INTEGER DEFAULT 0);
@@ -157,4 +158,21 @@ fn a_document_with_a_held_line_stays_a_draft(net: &mut Net) {
     assert_eq!((settle(&[&a, &b]), b.rows(BOOKS)), (vec![0, 3], "0,new,0".into()));
     b.sql(if b.engine.dialect == Dialect::Mysql { "DROP INDEX by_amount ON doc_line" } else { "DROP INDEX by_amount" });
     converge(&[&a, &b], BOOKS, "20,new,1");
+}
+
+fn what_a_triggers_delete_cascades_to_stays_too(net: &mut Net) {
+    let schema = format!("{SALES}; CREATE TABLE basket (id INT PRIMARY KEY);
+        CREATE TABLE pick (id INT PRIMARY KEY, basket INT, FOREIGN KEY (basket) REFERENCES basket (id) ON DELETE CASCADE);
+        CREATE TABLE wrap (id INT PRIMARY KEY, pick INT, FOREIGN KEY (pick) REFERENCES pick (id) ON DELETE CASCADE);
+        CREATE TABLE wish (id INT PRIMARY KEY, pick INT, FOREIGN KEY (pick) REFERENCES pick (id) ON DELETE SET NULL)");
+    let fill = |id| {
+        format!(
+            "INSERT INTO basket VALUES ({id}); INSERT INTO pick VALUES ({id}, {id}); INSERT INTO wrap VALUES ({id}, {id}); INSERT INTO wish VALUES ({id}, {id})"
+        )
+    };
+    let [a, b] = net.star(&schema, &fill(1), &[]);
+    [&a, &b].iter().for_each(|node| node.trigger("empty_basket", "INSERT", "sale", "1 = 1", "DELETE FROM basket"));
+    a.sql("INSERT INTO sale VALUES (1, 1)");
+    b.sql(&fill(2));
+    converge(&[&a, &b], "SELECT * FROM basket, pick, wrap, wish ORDER BY wish.id", "2,2,2,2,2,1,NULL; 2,2,2,2,2,2,2");
 }

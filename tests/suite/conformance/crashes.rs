@@ -89,7 +89,7 @@ fn a_killed_install_is_finished_by_repeating_it(net: &mut Net) {
     b.sql("INSERT INTO item VALUES (3, 'early', 1, 1)");
     net.install(&b, &[]).expect(0);
     converge(&[&a, &b], ITEMS, "1,tea,3,10; 2,jam,5,20; 3,early,1,1");
-    assert_eq!(net.hub.number("SELECT COUNT(*) FROM rpl_hub_nodes"), 2);
+    assert_eq!(net.hub.rows("SELECT slot FROM rpl_hub_nodes ORDER BY slot"), "0; 1");
 }
 
 fn an_overlapping_run_steps_back(net: &mut Net) {

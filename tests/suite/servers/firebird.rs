@@ -31,6 +31,8 @@ crate::cases![
     the_hubs_account_needs_only_the_hubs_tables,
     a_server_that_does_not_encrypt_needs_asking_for,
     the_accounting_example_runs,
+    triggers_that_cannot_be_undone_are_named,
+    a_key_changes_its_case_under_its_children,
 ];
 
 /// As Firebird's own tools want it.
@@ -204,13 +206,16 @@ fn names_of_31_bytes_work_and_longer_ones_are_refused(net: &mut Net) {
 fn generators_are_found_or_named(net: &mut Net) {
     let [a, b] = [net.db("a"), net.db("b")];
     for node in [&a, &b] {
-        node.sql("CREATE GENERATOR shared; CREATE GENERATOR called; CREATE GENERATOR scheme");
+        node.sql("CREATE GENERATOR shared; CREATE GENERATOR called; CREATE GENERATOR scheme; CREATE GENERATOR zero");
         for table in ["one", "two", "by_hand", "computed"] {
             node.sql(&format!("CREATE TABLE {table} (id INTEGER PRIMARY KEY, tag VARCHAR(9))"));
         }
         for (table, body) in [
             ("one", "IF (NEW.id IS NULL) THEN\n new.\"ID\" = gen_id( shared , 1 );"),
-            ("two", "NEW.id = NEXT VALUE FOR shared;"),
+            (
+                "two",
+                "-- NEW.id = GEN_ID(zero, 1);\n NEW.id = NEXT VALUE FOR shared; NEW.tag = NEW.tag || LEFT(GEN_ID(zero, 0), 0);",
+            ),
             ("computed", "NEW.id = GEN_ID(scheme, 1) * 100 + 7;"),
         ] {
             node.sql(&format!("CREATE TRIGGER number_{table} FOR {table} BEFORE INSERT AS BEGIN {body} END"));
@@ -238,7 +243,7 @@ fn generators_are_found_or_named(net: &mut Net) {
         a.rows(&format!("SELECT * FROM ({all}) ORDER BY 1")),
         b.rows(&format!("SELECT * FROM ({all}) ORDER BY 1"))
     );
-    assert_eq!(a.number("SELECT GEN_ID(scheme, 0) FROM RDB$DATABASE"), 0);
+    assert_eq!(a.rows("SELECT GEN_ID(scheme, 0), GEN_ID(zero, 0) FROM RDB$DATABASE"), "0,0");
 }
 
 fn a_trigger_that_raises_its_generator_leaves_it_in_range(net: &mut Net) {
@@ -401,4 +406,31 @@ fn the_accounting_example_runs(net: &mut Net) {
     std::fs::remove_dir_all(folder).unwrap();
     run.says("north has 6 in stock; documents: опечатка, продажа\nsouth has 6 in stock; documents: опечатка, продажа")
         .says("north has 3 in stock; documents: приход, продажа\nsouth has 3 in stock; documents: приход, продажа");
+}
+
+fn triggers_that_cannot_be_undone_are_named(net: &mut Net) {
+    let a = net.db("a");
+    a.sql(
+        "CREATE EXCEPTION kept 'kept'; CREATE GENERATOR g; CREATE TABLE sale (id DOUBLE PRECISION PRIMARY KEY);
+        CREATE TABLE ledger (id {auto}, n INTEGER); CREATE TABLE trace (id {auto}, n INTEGER)",
+    );
+    a.sql("CREATE TRIGGER number FOR sale BEFORE INSERT AS BEGIN NEW.id = GEN_ID(g, 1); END");
+    a.trigger("book", "INSERT", "sale", "1 = 1", "INSERT INTO ledger (n) VALUES (1)");
+    a.trigger("keep", "DELETE", "ledger", "1 = 1", "EXCEPTION kept");
+    a.trigger("tell", "INSERT", "sale", "1 = 1", "IN AUTONOMOUS TRANSACTION DO INSERT INTO trace (n) VALUES (1)");
+    for run in [a.hubcap("check", &[]), net.install(&a, &["--all"])] {
+        run.expect(0)
+            .says("trigger book inserts into ledger, where trigger keep may forbid")
+            .says("trigger tell writes it in an autonomous")
+            .says("sale.id is no integer");
+    }
+    assert_eq!(a.rows("SELECT table_name FROM rpl_tables ORDER BY 1"), "ledger; sale");
+}
+
+fn a_key_changes_its_case_under_its_children(net: &mut Net) {
+    let schema = "CREATE DOMAIN code VARCHAR(9) COLLATE UNICODE_CI; CREATE TABLE unit (k code PRIMARY KEY);
+        CREATE TABLE part (id INTEGER PRIMARY KEY, k code REFERENCES unit)";
+    let [a, b] = net.star(schema, "INSERT INTO unit VALUES ('kg'); INSERT INTO part VALUES (1, 'kg')", &[]);
+    a.sql("UPDATE unit SET k = 'KG'");
+    converge(&[&a, &b], "SELECT * FROM unit, part", "KG,1,kg");
 }

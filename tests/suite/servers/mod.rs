@@ -20,6 +20,7 @@ crate::cases![
     a_change_of_case_or_blanks_is_captured,
     the_application_needs_no_rights_on_our_tables,
     check_prints_the_grants_that_are_missing,
+    a_counter_that_gains_decimals_adds_them_up,
 ];
 
 fn a_transaction_that_stays_open_arrives_and_is_not_overwritten(net: &mut Net) {
@@ -148,4 +149,17 @@ fn check_prints_the_grants_that_are_missing(net: &mut Net) {
     run("uninstall", &[]).expect(0);
     a.sql("INSERT INTO sale (n) VALUES (1)");
     assert_eq!(a.number("SELECT COUNT(*) FROM sale"), 3);
+}
+
+fn a_counter_that_gains_decimals_adds_them_up(net: &mut Net) {
+    let [a, b] = net.star(ITEM, TEA, STOCK);
+    for node in [&a, &b] {
+        node.sql(match node.engine.dialect {
+            Dialect::Mysql => "ALTER TABLE item MODIFY stock NUMERIC(18,4)",
+            _ => "ALTER TABLE item ALTER stock TYPE NUMERIC(18,4)",
+        });
+        node.disconnect();
+        node.sql("UPDATE item SET stock = stock - 0.0625");
+    }
+    converge(&[&a, &b], "SELECT stock FROM item ORDER BY id", "9.875; 19.875");
 }

@@ -3,11 +3,15 @@
 //! Each chain of foreign keys along which a change can reach the replicated table becomes one statement, in a trigger
 //! on the table at the chain's top.
 
+use hubcap_model::Dialect;
 use hubcap_model::{ForeignKey, Referential, Table, find_table};
 use itertools::Itertools;
 
+use super::guards::{may_be_written, stored_columns};
 use super::{SQL, changed, quote};
 use crate::log::{Entry, Log};
+use crate::side_effects::Noted;
+use crate::sql::column_list;
 use crate::{Replicated, Routine};
 
 /// InnoDB refuses deeper cascades.
@@ -79,7 +83,44 @@ pub fn triggers(replicated: &Replicated, log: &Log, all: &[Table]) -> Vec<Routin
         let sql = |name: &str| SQL.fill("cascade", &[&values[..], &[("name", name)]].concat());
         Routine::new(&format!("rpl_{}_cascade", replicated.id), Some(&ancestor), false, sql)
     });
-    triggers.collect()
+    triggers.chain(guards(replicated, &chains, all)).collect()
+}
+
+/// During an apply, these note what a trigger's delete is about to cascade to, so that it is undone with that delete.
+fn guards(replicated: &Replicated, chains: &[Vec<Hop<'_>>], all: &[Table]) -> Vec<Routine> {
+    let (table, id) = (&replicated.table, replicated.id.to_string());
+    let [columns, values] = ["", "t0."].map(|prefix| column_list(Dialect::Mysql, table, stored_columns(table), prefix));
+    let statements = chains.iter().filter_map(|chain| {
+        let top = chain.last().filter(|top| top.is_delete && may_be_written(top.parent, all))?;
+        let noted = if chain[0].deletes_child() { Noted::Deleted } else { Noted::Detached };
+        let values = [
+            ("id", &*id),
+            ("columns", &columns),
+            ("noted", &(noted as i64).to_string()),
+            ("values", &values),
+            ("reached", &reached(chain)),
+        ];
+        Some((quote(&top.parent.name), SQL.fill("note_reached", &values)))
+    });
+    let guard = |(ancestor, statements): (String, Vec<String>)| {
+        let values = [("id", &*id), ("ancestor", &ancestor), ("statements", &statements.join(";\n  "))];
+        let sql = |name: &str| SQL.fill("guard_cascade", &[&values[..], &[("name", name)]].concat());
+        Routine::new(&format!("rpl_{id}_guard_undo"), Some(&ancestor), false, sql)
+    };
+    statements.into_group_map().into_iter().sorted().map(guard).collect()
+}
+
+/// The rows that the chain leads to from `OLD`, as `t0`.
+fn reached(chain: &[Hop<'_>]) -> String {
+    let joins = chain.iter().enumerate().map(|(level, hop)| format!("{} t{level}", quote(&hop.child.name)));
+    let refers = chain.iter().enumerate().flat_map(|(level, hop)| {
+        let parent = if level + 1 == chain.len() { "OLD".to_owned() } else { format!("t{}", level + 1) };
+        let pairs = hop.key.columns.iter().zip(&hop.key.parent_columns);
+        pairs.map(move |(ours, theirs)| {
+            format!("t{level}.{} = {parent}.{}", quote(&hop.child.columns[*ours].name), quote(theirs))
+        })
+    });
+    format!("{} WHERE {}", joins.format(", "), refers.format(" AND "))
 }
 
 /// The value that `column` of the chain's table at `level` will have.
@@ -96,13 +137,6 @@ fn new_value(chain: &[Hop<'_>], level: usize, column: usize) -> String {
 
 fn statement(replicated: &Replicated, log: &Log, chain: &[Hop<'_>]) -> Option<String> {
     let (bottom, top) = (&chain[0], chain.last()?);
-    let refers = chain.iter().enumerate().flat_map(|(level, hop)| {
-        let parent = if level + 1 == chain.len() { "OLD".to_owned() } else { format!("t{}", level + 1) };
-        let pairs = hop.key.columns.iter().zip(&hop.key.parent_columns);
-        pairs.map(move |(ours, theirs)| {
-            format!("t{level}.{} = {parent}.{}", quote(&hop.child.columns[*ours].name), quote(theirs))
-        })
-    });
     let key = replicated.key.iter().map(|at| format!("t0.{}", quote(&replicated.table.columns[*at].name))).join(", ");
     let is_set = |field: usize| bottom.key.columns.contains(&replicated.fields[field]);
     let (op, columns, values) = if bottom.deletes_child() {
@@ -111,7 +145,7 @@ fn statement(replicated: &Replicated, log: &Log, chain: &[Hop<'_>]) -> Option<St
         let new_key = replicated.key.iter().map(|at| new_value(chain, 0, *at)).join(", ");
         (Entry::Rekey, format!("{}, {}", log.key_columns(), log.previous_key_columns()), format!("{new_key}, {key}"))
     } else if (0..replicated.fields.len()).any(is_set) {
-        let masks = log.edit_values(|field| is_set(field).to_string(), |_| "NULL, NULL".to_owned());
+        let masks = log.edit_values(log.masks(|field| is_set(field).to_string()), |_| "NULL, NULL".to_owned());
         (Entry::Update, log.key_columns() + &log.edit_columns(), key + &masks)
     } else {
         return None;
@@ -128,11 +162,7 @@ fn statement(replicated: &Replicated, log: &Log, chain: &[Hop<'_>]) -> Option<St
         ("op", &(op as i64).to_string()),
         ("now", SQL.get("now")),
         ("values", &values),
-        (
-            "joins",
-            &chain.iter().enumerate().map(|(level, hop)| format!("{} t{level}", quote(&hop.child.name))).join(", "),
-        ),
-        ("refers", &refers.format(" AND ").to_string()),
+        ("reached", &reached(chain)),
     ];
     Some(SQL.fill("reached", &values))
 }

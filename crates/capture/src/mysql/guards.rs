@@ -7,6 +7,7 @@ use hubcap_model::{Dialect, Event, Table};
 use itertools::Itertools;
 
 use super::{SQL, declare_like, quote};
+use crate::side_effects::{self, Noted};
 use crate::sql::column_list;
 use crate::{Replicated, Routine};
 
@@ -14,17 +15,16 @@ pub fn stored_columns(table: &Table) -> impl Iterator<Item = usize> {
     (0..table.columns.len()).filter(|at| !table.columns[*at].generated)
 }
 
-fn may_be_written(table: &Table, all: &[Table]) -> bool {
-    let others = all.iter().filter(|other| other.name != table.name).flat_map(|other| &other.triggers);
-    // What a stored routine writes is not known.
-    others.into_iter().any(|trigger| trigger.mentions(&table.name) || trigger.calls_routine)
+pub(super) fn may_be_written(table: &Table, all: &[Table]) -> bool {
+    let mut others = all.iter().filter(|other| other.name != table.name).flat_map(|other| &other.triggers);
+    others.any(|trigger| side_effects::may_write(trigger, table))
 }
 
 /// The statement that creates the table in which `guard_undo` notes rows, if `replicated` needs one.
 pub fn undo_table(replicated: &Replicated, all: &[Table]) -> Option<String> {
     let table = &replicated.table;
     let columns = stored_columns(table).map(|at| declare_like(&table.columns[at])).join(", ");
-    may_be_written(table, all)
+    side_effects::may_reach(table, all)
         .then(|| SQL.fill("undo_table", &[("id", &replicated.id.to_string()), ("columns", &columns)]))
 }
 
@@ -65,11 +65,11 @@ pub fn triggers(replicated: &Replicated, all: &[Table]) -> Vec<Routine> {
             &[("condition", &format!("@rpl_applying <> {id}")), ("restore", &keep_old)],
         ));
         let columns = |prefix| column_list(Dialect::Mysql, table, stored_columns(table), prefix);
-        for (event, is_insert, side) in [("INSERT", "TRUE", "NEW."), ("DELETE", "FALSE", "OLD.")] {
+        for (event, noted, side) in [("INSERT", Noted::Inserted, "NEW."), ("DELETE", Noted::Deleted, "OLD.")] {
             guards.push(guard(
                 "guard_undo",
                 event,
-                &[("columns", &columns("")), ("is_insert", is_insert), ("values", &columns(side))],
+                &[("columns", &columns("")), ("noted", &(noted as i64).to_string()), ("values", &columns(side))],
             ));
         }
     }

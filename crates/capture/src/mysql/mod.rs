@@ -50,7 +50,7 @@ pub fn triggers(replicated: &Replicated, log: &Log, all: &[Table]) -> Vec<Routin
         ("key_changed", &replicated.key.iter().map(|at| changed(&table.columns[*at])).join(" OR ")),
         ("previous_key_columns", &log.previous_key_columns()),
         ("edit_columns", &log.edit_columns()),
-        ("edit_values", &log.edit_values(|field| changed(replicated.field(field)), sides)),
+        ("edit_values", &log.edit_values(log.masks(|field| changed(replicated.field(field))), sides)),
     ];
     let own = ["insert", "update", "delete"].map(|template| {
         let sql = |name: &str| SQL.fill(template, &[&values[..], &[("name", name)]].concat());

@@ -4,8 +4,10 @@ use std::collections::HashMap;
 
 use anyhow::{Result, bail};
 use hubcap_capture::Replicated;
+use hubcap_capture::firebird::undo_column;
 use hubcap_capture::firebird::{Guards, exactly, quote};
-use hubcap_model::{Kind, Table, Value};
+use hubcap_capture::side_effects::Noted;
+use hubcap_model::{Kind, Table};
 use itertools::Itertools;
 
 use super::values::{Carrier, MESSAGE_BYTES, declared_bytes};
@@ -131,17 +133,30 @@ impl Firebird {
         noted.sort_by_key(|(_, row)| std::cmp::Reverse(row[0].as_int()));
         let steps = noted.iter().map(|(nth, row)| {
             let (replicated, undo) = &guarded[*nth];
-            let was_inserted = row[1] == Value::Int(1);
-            let place = |at: usize| undo.column_named(&replicated.table.columns[at].name);
-            let rest = (0..replicated.table.columns.len())
-                .filter(|at| !was_inserted && !replicated.key.contains(at) && place(*at).is_some());
-            let columns = rest.collect_vec();
+            let table = &replicated.table;
+            let place = |at: usize| undo.column_named(&undo_column("c", &table.columns[at]).name);
+            let refers = |at: &usize| table.foreign_keys.iter().any(|key| key.columns.contains(at));
+            let rest = (0..table.columns.len()).filter(|at| !replicated.key.contains(at) && place(*at).is_some());
+            let (verb, columns) = match Noted::of(&row[1]) {
+                Noted::Inserted => (Verb::Delete, Vec::new()),
+                Noted::Deleted => (Verb::Insert, rest.collect()),
+                Noted::Detached => (Verb::Update, rest.filter(refers).collect()),
+            };
             let values = replicated.key.iter().chain(&columns).filter_map(|at| Some(&row[place(*at)?])).collect_vec();
-            (replicated, if was_inserted { Verb::Delete } else { Verb::Insert }, columns, values)
+            (replicated, verb, columns, values)
         });
         let steps = steps.collect_vec();
         let writes = steps.iter().map(|(table, verb, columns, values)| Write::to(table, *verb, columns, values));
-        self.write_in_any_order(writes.collect(), Self::write_blocks)
+        let (references, rows): (Vec<_>, Vec<_>) = writes.partition(|write| write.verb == Verb::Update);
+        self.write_in_any_order(rows, Self::write_blocks)?;
+        for write in references.iter().filter(|write| !write.columns.is_empty()) {
+            // Where the parent has not come back, the cascade was from a write of ours, and stands.
+            match self.write_blocks(write) {
+                Err(error) if ErrorKind::of(&error) != ErrorKind::Refused => return Err(blame(error, None)),
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     /// Tries those that a constraint refuses again, as long as others go through.

@@ -68,7 +68,26 @@ pub fn read(connection: &mut Connection, knows_encoding: bool) -> Result<Catalog
         }
         catalogue.add(table);
     }
+    leave_out_autonomous_writes(&mut catalogue.tables);
     Ok(catalogue)
+}
+
+/// Such a write is committed before any guard could take it back, so every node would add it once more.
+fn leave_out_autonomous_writes(tables: &mut [Table]) {
+    let triggers = tables.iter().flat_map(|table| &table.triggers).filter_map(|trigger| {
+        let code = trigger.code().to_lowercase();
+        Some(Trigger { body: code.split_once("autonomous")?.1.to_owned(), ..trigger.clone() })
+    });
+    for (trigger, at) in triggers.collect_vec().iter().cartesian_product(0..tables.len()) {
+        let name = tables[at].name.as_str();
+        if [&["into", name][..], &["update", name], &["delete", "from", name]].iter().any(|words| trigger.says(words)) {
+            let why = format!(
+                "trigger {} writes it in an autonomous transaction; leave it out, and each node fills its own",
+                trigger.name
+            );
+            tables[at].obstacle = Some(why);
+        }
+    }
 }
 
 /// The kind, and the type without its character set.
@@ -205,7 +224,7 @@ fn trigger(row: &Row, used: &[Row]) -> Trigger {
 /// has a scheme of the application's, which a moved generator would break.
 fn find_generators(table: &mut Table, trigger: &Trigger, used: &[Row]) {
     let squeeze = |text: &str| text.to_uppercase().replace(|letter: char| letter.is_whitespace() || letter == '"', "");
-    let body = squeeze(&trigger.body);
+    let body = squeeze(&trigger.code());
     let is_numbering = trigger.is_before && trigger.events.contains(&Event::Insert);
     let unique = table.indexes.iter().filter(|index| index.unique).flat_map(Index::columns).collect_vec();
     for (at, row) in unique.into_iter().cartesian_product(used.iter().filter(|row| is_numbering && flag(&row[2]))) {

@@ -30,6 +30,9 @@ use wire::{Connection, tpb};
 
 const SQL: SqlFile = sql_file!("firebird/session.sql");
 
+/// A log takes text keys of at least this length.
+const KEY_CHARS: u32 = 255;
+
 pub struct Firebird {
     connection: Connection,
     charsets: charsets::Charsets,
@@ -83,6 +86,7 @@ impl Database for Firebird {
             enforces_foreign_keys: true,
             writes_cycles_at_once: false,
             truncates_unlogged: false,
+            undoes_side_effects: true,
             counters_climb: false,
             stores_any_text: true,
         }
@@ -259,6 +263,9 @@ impl Database for Firebird {
             column.native = match column.kind {
                 Kind::Int { .. } => "BIGINT".to_owned(),
                 Kind::Decimal(Some((_, scale))) => format!("NUMERIC(18,{scale})"),
+                // No number type takes every scale.
+                Kind::Decimal(None) => "VARCHAR(24)".to_owned(),
+                Kind::Text { max_chars: Some(..KEY_CHARS), padded: false } => format!("VARCHAR({KEY_CHARS})"),
                 _ => column.native.clone(),
             };
         }
@@ -283,7 +290,11 @@ impl Database for Firebird {
             let routines = new.iter().filter(|routine| routine.table == on).collect_vec();
             let guards = routines.iter().any(|routine| !routine.is_vital).then(|| Guards::of(table, &catalogue.tables));
             if let Some(Guards { undo, .. }) = guards.flatten() {
-                statements.extend(maintain(&undo, catalogue.own_table(&undo.name), "create_undo"));
+                let existing = catalogue.own_table(&undo.name);
+                let unused =
+                    existing.iter().flat_map(|old| &old.columns).filter(|old| undo.column_named(&old.name).is_none());
+                statements.extend(unused.map(|old| format!("ALTER TABLE {} DROP {}", undo.name, quote(&old.name))));
+                statements.extend(maintain(&undo, existing, "create_undo"));
             }
             statements.extend(
                 routines.iter().flat_map(|routine| [vec![routine.sql.clone()], grants(table, routine)].concat()),

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Result, bail};
 use hubcap_capture::Replicated;
 use hubcap_capture::mysql::{quote, stored_columns};
+use hubcap_capture::side_effects::Noted;
 use hubcap_capture::sql::column_list;
 use hubcap_model::{Dialect, Kind, Value};
 use itertools::Itertools;
@@ -39,32 +40,50 @@ impl Applying {
             let noted = connection.query("SELECT CAST(@rpl_undo AS CHAR); SET @rpl_undo = NULL", &[])?;
             let Some(ids) = noted[0][0].as_str() else { return Ok(()) };
             let ids = ids.split(',').filter_map(|id| id.parse().ok()).unique();
-            for replicated in ids.filter_map(|id: u32| self.tables.values().find(|table| table.id == id)) {
-                let (table, name, undo) =
-                    (&replicated.table, quote(replicated.name()), format!("rpl_undo_{}", replicated.id));
-                let columns = column_list(Dialect::Mysql, table, stored_columns(table), "");
-                let same = replicated
-                    .key
-                    .iter()
-                    .map(|at| format!("t.{0} = u.{0}", quote(&table.columns[*at].name)))
-                    .join(" AND ");
-                connection.run(&format!("SET @rpl_applying = {}", replicated.id))?;
-                let entries = connection
-                    .query(&format!("SELECT rpl_inserted, rpl_order FROM {undo} ORDER BY rpl_order DESC"), &[])?;
-                for run in entries.chunk_by(|a, b| a[0] == b[0]) {
-                    let within = format!("rpl_order BETWEEN {} AND {}", run[run.len() - 1][1], run[0][1]);
-                    connection.run(&match run[0][0] {
-                        Value::Int(0) => {
-                            format!("INSERT INTO {name} ({columns}) SELECT {columns} FROM {undo} WHERE {within}")
+            let mut due = ids.filter_map(|id: u32| self.tables.values().find(|table| table.id == id)).collect_vec();
+            // A table whose rows need their parents back waits for the others.
+            while !due.is_empty() {
+                let (before, mut refusal) = (due.len(), None);
+                for replicated in std::mem::take(&mut due) {
+                    match undo_table(connection, replicated) {
+                        Err(error) if ErrorKind::of(&error) == ErrorKind::Refused => {
+                            due.push(replicated);
+                            refusal = Some(error);
                         }
-                        _ => format!("DELETE t FROM {undo} u STRAIGHT_JOIN {name} t ON {same} WHERE u.{within}"),
-                    })?;
+                        undone => undone?,
+                    }
                 }
-                connection.run(&format!("DELETE FROM {undo}"))?;
+                refusal.filter(|_| due.len() == before).map_or(Ok(()), Err)?;
             }
         }
         bail!(DbError::new(ErrorKind::Refused, "the application's triggers keep writing to replicated tables"))
     }
+}
+
+fn undo_table(connection: &mut Connection, replicated: &Replicated) -> Result<()> {
+    let (table, name, undo) = (&replicated.table, quote(replicated.name()), format!("rpl_undo_{}", replicated.id));
+    let columns = column_list(Dialect::Mysql, table, stored_columns(table), "");
+    let equal = |at: &usize| format!("t.{0} = u.{0}", quote(&table.columns[*at].name));
+    let same = replicated.key.iter().map(equal).join(" AND ");
+    let references = table.foreign_keys.iter().flat_map(|key| &key.columns).unique().map(equal).join(", ");
+    connection.run(&format!("SET @rpl_applying = {}", replicated.id))?;
+    let entries = connection.query(&format!("SELECT rpl_noted, rpl_order FROM {undo} ORDER BY rpl_order DESC"), &[])?;
+    for run in entries.chunk_by(|a, b| a[0] == b[0]) {
+        let within = format!("rpl_order BETWEEN {} AND {}", run[run.len() - 1][1], run[0][1]);
+        connection.run(&match Noted::of(&run[0][0]) {
+            // Several cascades may reach one row. A row of a tree is noted after those below it.
+            Noted::Deleted => format!(
+                "INSERT INTO {name} ({columns}) SELECT {columns} FROM {undo} u WHERE {within} AND NOT EXISTS \
+ (SELECT 1 FROM {undo} t WHERE {same} AND t.{within} AND t.rpl_order > u.rpl_order) ORDER BY rpl_order DESC"
+            ),
+            Noted::Inserted => format!("DELETE t FROM {undo} u STRAIGHT_JOIN {name} t ON {same} WHERE u.{within}"),
+            Noted::Detached => {
+                format!("UPDATE {undo} u STRAIGHT_JOIN {name} t ON {same} SET {references} WHERE u.{within}")
+            }
+        })?;
+        connection.run(&format!("DELETE FROM {undo} WHERE {within}"))?;
+    }
+    Ok(())
 }
 
 pub fn write(connection: &mut Connection, applying: Option<&Applying>, writes: &[Write<'_>]) -> Result<usize> {

@@ -50,6 +50,7 @@ impl Database for Mysql {
             enforces_foreign_keys: true,
             writes_cycles_at_once: true,
             truncates_unlogged: true,
+            undoes_side_effects: true,
             counters_climb: true,
             stores_any_text: true,
         }
@@ -175,6 +176,7 @@ impl Database for Mysql {
             let wide = match column.kind {
                 Kind::Int { bits: 8 | 16 | 24 | 32, .. } if column.name != "op" => "bigint",
                 Kind::Text { .. } | Kind::Enum(_) | Kind::Set(_) => "text",
+                Kind::Decimal(None) => "decimal(65,30)",
                 _ => &column.native,
             };
             declare_like(&Column { native: wide.to_owned(), ..column.clone() })

@@ -71,6 +71,7 @@ impl Database for Postgres {
             enforces_foreign_keys: true,
             writes_cycles_at_once: true,
             truncates_unlogged: false,
+            undoes_side_effects: false,
             counters_climb: false,
             stores_any_text: self.stores_any_text,
         }

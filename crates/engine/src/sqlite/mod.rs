@@ -84,6 +84,7 @@ impl Database for Sqlite {
             enforces_foreign_keys: false,
             writes_cycles_at_once: true,
             truncates_unlogged: false,
+            undoes_side_effects: false,
             counters_climb: true,
             stores_any_text: true,
         }

@@ -103,6 +103,10 @@ impl<'a> Applying<'a> {
     ) -> Result<Vec<Move<'a>>> {
         let schema = self.schema;
         let mut stuck = HashSet::new();
+        // Under a collation the new key may equal the old one, and the children then refer to it as they are.
+        let (parent, targets) = (&schema.tables[table], moves.iter().map(|next| &next.to).collect_vec());
+        let occupants = rows::matching(self.db, &parent.table, &parent.key, &targets, &parent.key)?;
+        let is_respelled = moves.iter().zip(occupants).map(|(next, keys)| keys.contains(&next.from)).collect_vec();
         for link in schema.children_of(table).filter(|link| link.refers_to_key) {
             let child = &schema.tables[link.child];
             let fields =
@@ -111,7 +115,12 @@ impl<'a> Applying<'a> {
             let found = rows::matching(self.db, &child.table, &link.columns, &parents, &child.key)?;
             let children =
                 found.into_iter().enumerate().flat_map(|(at, keys)| keys.into_iter().map(move |key| (key, at)));
-            let children = children.filter(|(_, at)| !left_behind.contains(&moves[*at].from)).sorted().collect_vec();
+            let children = children
+                .filter(|(_, at)| {
+                    !left_behind.contains(&moves[*at].from) && (link.cascades_updates || !is_respelled[*at])
+                })
+                .sorted()
+                .collect_vec();
             let keys = children.iter().map(|(key, _)| key).collect_vec();
             let incoming = self.reader.find(self.db, &self.incoming[link.child], &keys)?;
             let nearby = self.reader.find(self.db, &self.nearby[link.child], &keys)?;

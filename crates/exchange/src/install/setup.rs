@@ -112,6 +112,11 @@ impl Setup {
             states.insert(id, state);
             kept.extend(captured.map(|capture| capture.id));
         }
+        notes.extend(check::lasting_side_effects(
+            db,
+            &tables.iter().map(|table| &table.table).collect_vec(),
+            &catalogue,
+        ));
         catalogue.tables.extend(creation.tables.iter().cloned());
         Ok(Self {
             schema: Schema::new(catalogue, tables),
