@@ -105,7 +105,8 @@ class ServersOwnLoop(Floor):
             self.target.run(schema().split(";")[0].replace("sales", "arrived").replace(" PRIMARY KEY", ""))
             self.sql, self.copy = INSERT.replace("sales", "arrived"), "INSERT INTO sales SELECT * FROM arrived"
         elif phase == "delete":
-            self.rows, self.copy = [], f"DELETE FROM sales WHERE id <= {self.workload.deleted}"
+            self.copy = f"DELETE FROM sales WHERE id <= {self.workload.deleted}"
+            return
         else:
             self.target.run("DELETE FROM staged")
             self.sql = "INSERT INTO staged VALUES (?, ?)"

@@ -1,26 +1,46 @@
 -- A hub's state. Each statement is named after the table that it creates.
 
 -- name: rpl_hub_nodes
--- `last_session` moves in the transaction that stores that session's header.
+-- `last_session` moves in the transaction that stores that session's header. Sessions up to `pruned` may be gone.
+-- `standing` is 0 for a working node, 1 if it has left, 2 if it was retired, and 3 if it has a newer incarnation.
 CREATE TABLE rpl_hub_nodes (
   origin BIGINT NOT NULL PRIMARY KEY,
   name {name} NOT NULL,
   slot INTEGER NOT NULL UNIQUE,
   counters_climb INTEGER NOT NULL,
   lane INTEGER UNIQUE,
-  departed INTEGER DEFAULT 0 NOT NULL,
+  standing INTEGER DEFAULT 0 NOT NULL,
   last_session BIGINT DEFAULT 0 NOT NULL,
   last_hash {name},
+  pruned BIGINT DEFAULT 0 NOT NULL,
+  listed_at BIGINT NOT NULL,
   last_contact BIGINT,
-  held BIGINT DEFAULT 0 NOT NULL,
-  conflicts BIGINT DEFAULT 0 NOT NULL,
-  seen {bytes}
+  report {bytes}
+){options};
+
+-- name: rpl_hub_mail
+-- Letters, whose content is in rpl_blob. A request is for `recipient`, or with 0 for whoever takes it first. A reply
+-- names its request, and has no content if it is a refusal.
+CREATE TABLE rpl_hub_mail (
+  id BIGINT NOT NULL PRIMARY KEY,
+  sender BIGINT NOT NULL,
+  recipient BIGINT NOT NULL,
+  request BIGINT NOT NULL,
+  refusal INTEGER NOT NULL,
+  taker BIGINT,
+  taken_until BIGINT,
+  UNIQUE (recipient, id)
 ){options};
 
 -- name: rpl_hub
--- One row, whose key decides between two nodes that found a network at once.
+-- One row, whose key decides between two nodes that found a network at once. Times are in milliseconds. `published`
+-- has the tables' definitions, once the sessions that brought them may be gone.
 CREATE TABLE rpl_hub (
   id INTEGER NOT NULL PRIMARY KEY,
   format_version INTEGER NOT NULL,
-  network BIGINT NOT NULL
+  network BIGINT NOT NULL,
+  keep_sessions BIGINT NOT NULL,
+  keep_files BIGINT NOT NULL,
+  wait_for_absent BIGINT NOT NULL,
+  published {bytes}
 ){options};

@@ -8,6 +8,9 @@ INSERT INTO rpl_node (format_version, network, origin, name, slot, lane, hub, ar
 -- name: relocate
 UPDATE rpl_node SET hub = ?, archive = ?, text_encoding = ?;
 
+-- name: reidentify
+UPDATE rpl_node SET origin = ?, name = ?, slot = ?, lane = ?, archive = ?;
+
 -- name: contacted
 UPDATE rpl_node SET clock_offset = ?, last_contact = ?;
 
@@ -26,11 +29,14 @@ SELECT id, state, resolved FROM rpl_captures ORDER BY id;
 -- name: add_capture
 INSERT INTO rpl_captures (id, table_name, state, resolved) VALUES (?, ?, ?, ?);
 
--- name: remove_captures
-DELETE FROM rpl_captures;
+-- name: remove_capture
+DELETE FROM rpl_captures WHERE id = ?;
 
--- name: capture_is_live
-UPDATE rpl_captures SET state = 'live' WHERE id = ?;
+-- name: replan
+UPDATE rpl_captures SET table_name = ?, state = ?, resolved = ? WHERE id = ?;
+
+-- name: capture_state
+UPDATE rpl_captures SET state = ? WHERE id = ?;
 
 -- name: witnesses
 SELECT id, witness FROM rpl_captures WHERE witness IS NOT NULL;
@@ -69,6 +75,25 @@ SELECT COUNT(*) FROM rpl_sessions WHERE uploaded = 0;
 -- name: uploaded
 UPDATE rpl_sessions SET uploaded = 1 WHERE uploaded = 0 AND session_number <= ?;
 
+-- name: first_not_uploaded
+SELECT MIN(session_number) FROM rpl_sessions WHERE uploaded = 0;
+
+-- name: had_by
+SELECT origin, MAX(session_number) FROM rpl_received WHERE applied_at <= ? GROUP BY origin
+UNION ALL
+SELECT (SELECT origin FROM rpl_node), MAX(session_number) FROM rpl_sessions WHERE packed_at <= ?;
+
+-- name: prune_received
+DELETE FROM rpl_received WHERE origin = ? AND session_number <= ?;
+
+-- name: prune_sessions
+DELETE FROM rpl_sessions WHERE session_number <= ?;
+
+-- name: hand_over_sessions
+INSERT INTO rpl_received (origin, session_number, applied_at, highest_stamp, row_total)
+SELECT (SELECT origin FROM rpl_node), session_number, packed_at, highest_stamp, row_total FROM rpl_sessions
+WHERE session_number <= ?;
+
 -- name: count
 SELECT COUNT(*) FROM {table};
 
@@ -78,7 +103,7 @@ SELECT 1 FROM {table} {first_row};
 -- name: null_keys
 SELECT COUNT(*) FROM {table} WHERE {is_null};
 
--- name: add_config_column
+-- name: add_column
 ALTER TABLE {table} ADD {column};
 
 -- name: forget_table

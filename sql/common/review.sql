@@ -22,6 +22,12 @@ SELECT settled, id, data FROM rpl_conflicts WHERE unsent = 1;
 -- name: sent
 UPDATE rpl_conflicts SET unsent = 0 WHERE unsent = 1;
 
+-- name: long_settled
+SELECT id FROM rpl_conflicts WHERE settled = 1 AND unsent = 0 AND found_at <= ?;
+
+-- name: forget_conflicts
+DELETE FROM rpl_conflicts WHERE id IN ({ids});
+
 -- name: counts
 SELECT (SELECT COUNT(*) FROM rpl_held WHERE state = 'held'), (SELECT COUNT(*) FROM rpl_held WHERE state = 'busy'),
   (SELECT COUNT(*) FROM rpl_conflicts WHERE settled = 0), (SELECT COUNT(*) FROM rpl_conflicts WHERE unsent = 1) {from_nothing};

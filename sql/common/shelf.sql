@@ -1,17 +1,23 @@
 -- name: span
-(holder = ? AND origin = ? AND session_number BETWEEN ? AND ? AND part BETWEEN ? AND ?);
+(origin = ? AND session_number BETWEEN ? AND ? AND part BETWEEN ? AND ?);
 
 -- name: read
-SELECT origin, session_number, part, data FROM rpl_blob WHERE {spans};
+SELECT origin, session_number, part, data FROM rpl_blob WHERE {holder} AND ({spans});
 
 -- name: list
-SELECT origin, session_number, part FROM rpl_blob WHERE {spans};
+SELECT origin, session_number, part, tag FROM rpl_blob WHERE {holder} AND ({spans});
+
+-- name: remove
+DELETE FROM rpl_blob WHERE {holder} AND ({spans});
 
 -- name: next_origin
-SELECT origin FROM rpl_blob WHERE holder = 0 AND origin > ? ORDER BY holder, origin {first_row};
+SELECT origin FROM rpl_blob WHERE holder = 0 AND origin > ? ORDER BY origin {first_row};
+
+-- name: letters
+SELECT DISTINCT origin FROM rpl_blob WHERE origin < 0 AND holder = ?;
 
 -- name: write
-INSERT INTO rpl_blob (holder, origin, session_number, part, data);
+INSERT INTO rpl_blob (origin, session_number, part, holder, tag, data);
 
 -- name: remove_overflow
 DELETE FROM rpl_blob WHERE holder = -1 AND origin IN ({ids});

@@ -6,30 +6,38 @@
 -- A connection can move UTC_TIMESTAMP with SET timestamp, but not SYSDATE, and their difference is free of time zones.
 (TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) + TIMESTAMPDIFF(MICROSECOND, NOW(3), SYSDATE(3))) DIV 1000;
 
+-- name: on_gap
+-- The application may drop, rename or retype a column at any time, and its writes must not fail for that.
+DECLARE EXIT HANDLER FOR 1054, 1264, 1265, 1292, 1366, 1406 INSERT INTO {log} (op, logged_at) VALUES (7, {now});
+
 -- name: insert
-CREATE TRIGGER {name} AFTER INSERT ON {table} FOR EACH ROW IF @rpl_applying IS NULL THEN
+CREATE TRIGGER {name} AFTER INSERT ON {table} FOR EACH ROW IF @rpl_applying IS NULL THEN BEGIN
+  {on_gap};
   INSERT INTO {log} (op, logged_at, {key_columns}) VALUES (1, {now}, {new_key});
-END IF;
+END; END IF;
 
 -- name: delete
-CREATE TRIGGER {name} AFTER DELETE ON {table} FOR EACH ROW IF @rpl_applying IS NULL THEN
+CREATE TRIGGER {name} AFTER DELETE ON {table} FOR EACH ROW IF @rpl_applying IS NULL THEN BEGIN
+  {on_gap};
   INSERT INTO {log} (op, logged_at, {key_columns}) VALUES (4, {now}, {old_key});
-END IF;
+END; END IF;
 
 -- name: update
-CREATE TRIGGER {name} AFTER UPDATE ON {table} FOR EACH ROW IF @rpl_applying IS NULL THEN
+CREATE TRIGGER {name} AFTER UPDATE ON {table} FOR EACH ROW IF @rpl_applying IS NULL THEN BEGIN
+  {on_gap};
   IF {key_changed} THEN
     INSERT INTO {log} (op, logged_at, {key_columns}, {previous_key_columns}) VALUES (5, {now}, {new_key}, {old_key});
   ELSE
     INSERT INTO {log} (op, logged_at, {key_columns}{edit_columns}) VALUES (2, {now}, {new_key}{edit_values});
   END IF;
-END IF;
+END; END IF;
 
 -- name: cascade
 -- A cascade fires no triggers, so the table where it starts logs the rows that it is about to reach.
 -- A table on the way that has been dropped (1146) must not fail the application's statement.
 CREATE TRIGGER {name} BEFORE {event} ON {ancestor} FOR EACH ROW IF @rpl_applying IS NULL AND @@foreign_key_checks THEN BEGIN
   DECLARE CONTINUE HANDLER FOR 1146 BEGIN END;
+  {on_gap};
   {statements};
 END; END IF;
 

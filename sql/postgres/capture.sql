@@ -8,23 +8,35 @@ SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS {body};
 REVOKE ALL ON FUNCTION {name}() FROM PUBLIC;
 
 -- name: capture
--- An assignment is set up once for a transaction, and an expression in an INSERT for every row.
-DECLARE
-  stamp bigint := {now};{declare_masks}
+-- The application may drop, rename or retype a column at any time, so the row is read into variables where that can be
+-- caught. Nothing is written in that block, which would use up a transaction id for each row.
+DECLARE -- {types}
+  stamp bigint := {now};
+  entry smallint;{declarations}
 BEGIN
-  IF TG_OP = 'INSERT' THEN
-    INSERT INTO {log} (op, logged_at, {key_columns}) VALUES (1, stamp, {new_key});
-  ELSIF TG_OP = 'UPDATE' THEN
-    IF {key_changed} THEN
-      INSERT INTO {log} (op, logged_at, {key_columns}, {previous_key_columns})
-      VALUES (3, stamp, {old_key}, {old_key}), (1, stamp, {new_key}, {old_key}), (6, stamp, {new_key}, {old_key});
+  BEGIN
+    IF TG_OP = 'INSERT' THEN
+      entry := 1; {take_new_key}
+    ELSIF TG_OP = 'DELETE' THEN
+      entry := 3; {take_old_key}
+    ELSIF TG_OP = 'TRUNCATE' THEN
+      EXECUTE {truncated} || TG_RELID::regclass;
+      RETURN NULL;
+    ELSIF {key_changed} THEN
+      entry := 6; {take_new_key} {take_previous_key}
     ELSE
-      {set_masks}INSERT INTO {log} (op, logged_at, {key_columns}{edit_columns}) VALUES (2, stamp, {new_key}{edit_values});
+      entry := 2; {take_new_key} {take_edits}
     END IF;
-  ELSIF TG_OP = 'DELETE' THEN
-    INSERT INTO {log} (op, logged_at, {key_columns}) VALUES (3, stamp, {old_key});
+  EXCEPTION WHEN syntax_error_or_access_rule_violation OR data_exception THEN
+    entry := 7;
+  END;
+  IF entry = 2 THEN
+    INSERT INTO {log} (op, logged_at, {key_columns}{edit_columns}) VALUES (2, stamp, {key}{edits});
+  ELSIF entry = 6 THEN
+    INSERT INTO {log} (op, logged_at, {key_columns}, {previous_key_columns})
+    VALUES (3, stamp, {previous_key}, {previous_key}), (1, stamp, {key}, {previous_key}), (6, stamp, {key}, {previous_key});
   ELSE
-    EXECUTE {truncated} || TG_RELID::regclass;
+    INSERT INTO {log} (op, logged_at, {key_columns}) VALUES (entry, stamp, {key});
   END IF;
   RETURN NULL;
 END;

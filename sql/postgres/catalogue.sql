@@ -29,7 +29,8 @@ SELECT a.attrelid::bigint, a.attname, t.typname, modifier, format_type(type, mod
   pg_get_expr(d.adbin, d.adrelid), is_domain,
   CASE WHEN t.typtype = 'e' THEN
     (SELECT string_agg(encode(convert_to(enumlabel, 'UTF8'), 'hex'), ',' ORDER BY enumsortorder) FROM pg_enum WHERE enumtypid = type) END,
-  (SELECT collname FROM pg_collation WHERE oid = a.attcollation AND oid <> t.typcollation)
+  (SELECT collname FROM pg_collation WHERE oid = a.attcollation AND oid <> t.typcollation),
+  a.attnum
 FROM typed JOIN pg_attribute a USING (attrelid, attnum) JOIN pg_type t ON t.oid = type AND t.typtype <> 'd'
 LEFT JOIN pg_attrdef d ON d.adrelid = a.attrelid AND d.adnum = a.attnum
 ORDER BY a.attrelid, a.attnum;

@@ -387,9 +387,12 @@ impl Run {
 /// Syncs the nodes in turn until a whole round moves nothing, and returns their last exit statuses.
 #[track_caller]
 pub fn settle(nodes: &[&Db]) -> Vec<i32> {
-    for _ in 0..8 {
+    for _ in 0..12 {
         let runs = nodes.iter().map(|node| node.hubcap("sync", &[])).collect_vec();
-        assert!(runs.iter().all(|run| matches!(run.code, 0 | 3)), "{runs:#?}");
+        assert!(
+            runs.iter().all(|run| matches!(run.code, 0 | 3) || (run.code == 4 && run.err.contains("next sync"))),
+            "{runs:#?}"
+        );
         if runs.iter().all(|run| run.out.trim() == "nothing to do") {
             return runs.iter().map(|run| run.code).collect();
         }

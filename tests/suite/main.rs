@@ -1,5 +1,6 @@
 //! Everything that needs a database or the binary. `tests/run` starts the servers and names them in the environment.
 
+mod backups;
 mod conformance;
 mod examples;
 mod harness;

@@ -1,10 +1,11 @@
 //! What the user asks for in `rpl_tables` and `rpl_fields`, checked against the table.
 
+use crate::{Plan, Rename};
 use anyhow::{Context, Result, bail, ensure};
+use hubcap_model::find_name;
 use hubcap_model::{Affinity, ColumnObstacle, Table, Value};
 use hubcap_session::{Definition, Field, Layout};
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
 
 /// A row of `rpl_tables` with its rows of `rpl_fields`.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,22 +18,6 @@ pub struct TableConfig {
     pub document: Option<(String, Value)>,
     /// The Firebird generator that the application takes the key from, where the catalogue does not show it.
     pub generator: Option<String>,
-}
-
-/// A configuration as `install` resolved it. The triggers in the database were generated from this.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Plan {
-    pub layout: Layout,
-    pub all_fields: bool,
-    pub natural_keys: bool,
-    pub document: Option<(String, Value)>,
-    pub generator: Option<String>,
-    /// The highest id that the table's first key column could hold when it was published. All nodes share ids out by it.
-    pub highest_id: Option<i64>,
-    /// The user says that every node's column has been widened since.
-    pub has_wide_ids: bool,
-    /// The field that each bit of the log stands for. It only grows, so entries stay readable across `install`s.
-    pub logged: Vec<String>,
 }
 
 /// Why `table` cannot be replicated, with the remedy.
@@ -94,8 +79,11 @@ impl TableConfig {
     }
 
     /// Takes over how the network merges this table, which must be the same on every node.
-    pub fn follow(&mut self, layout: &Layout, definition: &Definition) -> Result<()> {
-        for theirs in &layout.fields {
+    pub fn follow(&mut self, table: &Table, layout: &Layout, definition: &Definition) -> Result<()> {
+        let renamed = Plan::applicable(&definition.renamed, table);
+        let is_here =
+            |name: &String| table.column_named(name).is_some() || renamed.iter().any(|rename| rename.0 == *name);
+        for theirs in layout.fields.iter().filter(|field| is_here(&field.name)) {
             let is_listed = self.fields.iter().any(|ours| ours.name.to_lowercase() == theirs.name.to_lowercase());
             if is_listed || (self.all_fields && (theirs.counter || !definition.all_fields)) {
                 let table = self.table.clone();
@@ -114,18 +102,26 @@ impl TableConfig {
         Ok(())
     }
 
-    /// `previous` is the plan that the table's log was written under, if it has one.
-    pub fn resolve(&self, table: &Table, previous: Option<&Plan>) -> Result<Plan> {
+    /// `previous` is the plan that the table's log was written under, if it has one. `renames` are the network's.
+    pub fn resolve(&self, table: &Table, previous: Option<&Plan>, renames: &[Rename]) -> Result<Plan> {
         let name = &table.name;
+        let mut plan = previous.map_or_else(
+            || Plan { renamed: Plan::applicable(renames, table), ..Plan::default() },
+            |plan| plan.follow(table, renames),
+        );
         if let Some(obstacle) = obstacle(table) {
             bail!("table {name} cannot be replicated: {obstacle}");
         }
         let key = table.usable_key().unwrap_or_default();
         let find = |wanted: &str| {
-            let at = table.column_named(wanted).or(table.column_named(wanted.trim())).with_context(|| {
-                let names = table.columns.iter().map(|column| &column.name).join(", ");
-                format!("table {name} has no column {wanted}; its columns are {names}")
-            })?;
+            let at = table
+                .column_named(plan.column_of(wanted))
+                .or(table.column_named(wanted))
+                .or(table.column_named(wanted.trim()))
+                .with_context(|| {
+                    let names = table.columns.iter().map(|column| &column.name).join(", ");
+                    format!("table {name} has no column {wanted}; its columns are {names}")
+                })?;
             ensure!(
                 !table.columns[at].generated,
                 "{name}.{wanted} is generated, so each node computes it; leave it out"
@@ -133,7 +129,9 @@ impl TableConfig {
             Ok(at)
         };
         let mut counters = vec![self.all_fields.then_some(false); table.columns.len()];
-        for field in &self.fields {
+        let was_dropped =
+            |name: &str| find(name).is_err() && find_name(plan.logged.iter().map(String::as_str), name).is_some();
+        for field in self.fields.iter().filter(|field| !was_dropped(&field.name)) {
             let at = find(&field.name)?;
             let column = &table.columns[at];
             let can_count =
@@ -156,32 +154,25 @@ impl TableConfig {
                 bail!("the draft value {misfit}; name another as in --doc-header {name}.{field}=DRAFT");
             }
             counters[at] = Some(false);
-            document = Some((table.columns[at].name.clone(), draft.clone()));
+            document = Some((plan.name_for(&table.columns[at].name), draft.clone()));
         }
         check_columns(table, |at| key.contains(&at) || counters[at].is_some())?;
         ensure!(
             self.generator.is_none() || table.columns[key[0]].kind.int_range().is_some(),
             "the key of table {name} is not a whole number, so it can have no generator"
         );
-        let fields = table.columns.iter().enumerate().filter(|(at, column)| !key.contains(at) && !column.generated);
-        let fields = fields
-            .filter_map(|(at, column)| Some(Field { name: column.name.clone(), counter: counters[at]? }))
-            .collect_vec();
-        let key = key.iter().map(|at| table.columns[*at].name.clone()).collect_vec();
         ensure!(
             previous.is_none_or(|previous| previous.layout.key.len() == key.len()),
             "the key of table {name} has changed; take the table out with --exclude, then add it again"
         );
-        let known = previous.iter().flat_map(|previous| &previous.logged);
+        plan.layout.key = key.iter().map(|at| plan.name_for(&table.columns[*at].name)).collect();
+        plan.choose_fields(table, |at, _| counters[at]);
         Ok(Plan {
-            logged: known.chain(fields.iter().map(|field| &field.name)).unique().cloned().collect(),
-            layout: Layout { table: name.clone(), key, fields },
-            highest_id: previous.and_then(|previous| previous.highest_id),
-            has_wide_ids: previous.is_some_and(|previous| previous.has_wide_ids),
             all_fields: self.all_fields,
             natural_keys: self.natural_keys,
             document,
             generator: self.generator.clone(),
+            ..plan
         })
     }
 }

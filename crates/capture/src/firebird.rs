@@ -3,6 +3,7 @@
 use hubcap_model::{Column, Dialect, Event, ForeignKey, Kind, Referential, Table};
 use itertools::Itertools;
 
+use crate::Role;
 use crate::log::Log;
 use crate::side_effects::{self, Noted};
 use crate::sql::{self, SqlFile, column_list};
@@ -59,7 +60,7 @@ pub fn triggers(replicated: &Replicated, log: &Log, all: &[Table]) -> Vec<Routin
         ("edit_values", &log.edit_values(log.masks(|field| changed(replicated.field(field))), sides)),
     ];
     let sql = |name: &str| SQL.fill("capture", &[&values[..], &[("name", &quote(name))]].concat());
-    let capture = Routine::new(&format!("rpl_{}_capture", replicated.id), Some(&on), true, sql);
+    let capture = Routine::new(&format!("rpl_{}_capture", replicated.id), Some(&on), Role::Vital, sql);
     std::iter::once(capture)
         .chain(Guards::of(replicated, all).into_iter().flat_map(|guards| guards.triggers()))
         .collect()
@@ -68,7 +69,7 @@ pub fn triggers(replicated: &Replicated, log: &Log, all: &[Table]) -> Vec<Routin
 /// Without these the application's own statements would be refused, whether or not a trigger has anything to do.
 pub fn grants(replicated: &Replicated, routine: &Routine) -> Vec<String> {
     let mut rights = vec![format!("INSERT ON rpl_log_{}", replicated.id)];
-    if !routine.is_vital {
+    if routine.role == Role::Guard {
         rights = vec![format!("ALL ON rpl_undo_{}", replicated.id)];
         rights.extend(cascading_keys(&replicated.table).map(|key| format!("SELECT ON {}", quote(&key.parent))));
         rights.extend(numbered(replicated).map(|(generator, _)| format!("USAGE ON SEQUENCE {generator}")));
@@ -192,7 +193,7 @@ impl<'a> Guards<'a> {
         ];
         [("!", "first"), ("~", "last")].map(|(sign, place)| {
             let sql = |name: &str| SQL.fill(place, &[&values[..], &[("name", &quote(name))]].concat());
-            Routine::new(&format!("{sign}rpl_{id}_{place}"), Some(&on), false, sql)
+            Routine::new(&format!("{sign}rpl_{id}_{place}"), Some(&on), Role::Guard, sql)
         })
     }
 }

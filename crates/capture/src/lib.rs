@@ -4,6 +4,7 @@ mod config;
 pub mod firebird;
 pub mod log;
 pub mod mysql;
+mod plan;
 pub mod postgres;
 mod replicated;
 mod routine;
@@ -11,6 +12,7 @@ pub mod side_effects;
 pub mod sql;
 pub mod sqlite;
 
-pub use config::{Plan, TableConfig, obstacle};
+pub use config::{TableConfig, obstacle};
+pub use plan::{Plan, Rename};
 pub use replicated::{Document, Replicated};
-pub use routine::Routine;
+pub use routine::{Role, Routine};

@@ -29,24 +29,40 @@ pub enum Entry {
     Rekey = 5,
     /// Says only that the row had the previous key. A log without order has its insert and delete besides.
     Moved = 6,
-    /// Written by hubcap itself.
-    Revive = 7,
+    /// A trigger met columns that it was not made for, so a change went unlogged. It has no key.
+    Gap = 7,
+    /// This and the rest are written by hubcap itself.
+    Revive = 8,
+    Restate = 9,
+    /// Says only that the row's change is a repair.
+    Repair = 10,
 }
 
 impl Entry {
-    const ALL: [Self; 7] =
-        [Self::Insert, Self::Update, Self::Delete, Self::Present, Self::Rekey, Self::Moved, Self::Revive];
+    const ALL: [Self; 10] = [
+        Self::Insert,
+        Self::Update,
+        Self::Delete,
+        Self::Present,
+        Self::Rekey,
+        Self::Moved,
+        Self::Gap,
+        Self::Revive,
+        Self::Restate,
+        Self::Repair,
+    ];
 }
 
 /// What one entry says.
 pub enum Logged {
     Row(Key, Trail),
     Moved { from: Key, to: Key },
+    Gap,
 }
 
 pub struct Log {
     pub table: Table,
-    key_width: usize,
+    pub key_width: usize,
     mask_words: usize,
     /// The field that each bit stands for, unless it is no longer replicated.
     bit_fields: Vec<Option<usize>>,
@@ -146,6 +162,13 @@ impl Log {
         row
     }
 
+    /// Has an [`Entry::Update`] say that the counter `field` went from one of `sides` to the other.
+    pub fn set_sides(&self, entry: &mut [Value], field: usize, sides: [Value; 2]) {
+        if let Some(nth) = self.counters.iter().position(|counter| *counter == field) {
+            entry[2 + 2 * self.key_width + self.mask_words + 2 * nth..][..2].clone_from_slice(&sides);
+        }
+    }
+
     /// Reads one entry, which has all the log's columns.
     #[inline]
     pub fn read(&self, row: &mut [Value], mut found: impl FnMut(Logged) -> Result<()>) -> Result<()> {
@@ -160,6 +183,9 @@ impl Log {
             Entry::Delete => found(Logged::Row(key, Trail::deleted(time))),
             Entry::Present => found(Logged::Row(key, Trail::present(time))),
             Entry::Revive => found(Logged::Row(key, Trail::revived(time))),
+            Entry::Restate => found(Logged::Row(key, Trail::restated(time))),
+            Entry::Repair => found(Logged::Row(key, Trail::repairing())),
+            Entry::Gap => found(Logged::Gap),
             Entry::Update => found(Logged::Row(key, self.edits(edits, time))),
             Entry::Moved => found(Logged::Moved { from: Key::take(previous), to: key }),
             Entry::Rekey => {

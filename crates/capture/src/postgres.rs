@@ -3,6 +3,7 @@
 use hubcap_model::{Column, Dialect, ForeignKey, Kind, Referential, Table, Trait, find_table};
 use itertools::Itertools;
 
+use crate::Role;
 use crate::log::Log;
 use crate::sql::{self, SqlFile};
 use crate::{Replicated, Routine, sql_file};
@@ -44,27 +45,47 @@ fn dollar_quoted(body: &str) -> String {
 pub fn triggers(replicated: &Replicated, log: &Log, all: &[Table]) -> Vec<Routine> {
     let (table, id) = (&replicated.table, replicated.id);
     let key_of = |side| sql::column_list(Dialect::Postgres, table, replicated.key.iter().copied(), side);
-    let sides = |field| format!("OLD.{0}, NEW.{0}", quote(&replicated.field(field).name));
+
     let (log_name, key_columns) = (quote_table(&log.table), log.key_columns());
     let common = [("log", &*log_name), ("key_columns", &key_columns), ("now", TYPES.get("now"))];
     let truncated = SQL.fill("truncated", &[&common[..], &[("key", &key_of("")), ("only", only(table))]].concat());
-    let masks = log.masks(|field| changed(replicated.field(field)));
-    let names = (0..masks.len()).map(|word| format!("mask{word}")).collect_vec();
+    let variables = log.table.columns[2..].iter().map(|column| format!("v_{}", column.name)).collect_vec();
+    let (keys, edits) = variables.split_at(2 * log.key_width);
+    let (new_key, old_key) = keys.split_at(log.key_width);
+    let assign = |variables: &[String], values: Vec<String>| {
+        variables.iter().zip(values).map(|(name, value)| format!("{name} := {value};")).join(" ")
+    };
+    let key = |side: &str| {
+        replicated.key.iter().map(|at| format!("{side}.{}", quote(&table.columns[*at].name))).collect_vec()
+    };
+    let sides = log
+        .counters
+        .iter()
+        .flat_map(|field| ["OLD", "NEW"].map(|side| format!("{side}.{}", quote(&replicated.field(*field).name))));
+    let edit_values = log.masks(|field| changed(replicated.field(field))).into_iter().chain(sides).collect();
+    let declarations = variables.iter().map(|name| format!("\n  {name} {log_name}.{}%TYPE;", &name[2..]));
+    // Connections keep their plans of a function, so a retyped column must bring a new one.
+    let types =
+        hubcap_session::codec::short_id(&replicated.columns().map(|at| &table.columns[at].native).collect_vec());
     let values = [
-        ("new_key", &*key_of("NEW.")),
-        ("old_key", &key_of("OLD.")),
+        ("declarations", &*declarations.format("").to_string()),
+        ("types", &types),
+        ("take_new_key", &assign(new_key, key("NEW"))),
+        ("take_old_key", &assign(new_key, key("OLD"))),
+        ("take_previous_key", &assign(old_key, key("OLD"))),
+        ("take_edits", &assign(edits, edit_values)),
+        ("key", &new_key.join(", ")),
+        ("previous_key", &old_key.join(", ")),
+        ("edits", &edits.iter().map(|name| format!(", {name}")).join("")),
         ("key_changed", &replicated.key.iter().map(|at| changed(&table.columns[*at])).join(" OR ")),
         ("previous_key_columns", &log.previous_key_columns()),
         ("edit_columns", &log.edit_columns()),
-        ("declare_masks", &names.iter().map(|name| format!("\n  {name} bigint;")).join("")),
-        ("set_masks", &names.iter().zip(masks).map(|(name, mask)| format!("{name} := {mask};\n      ")).join("")),
-        ("edit_values", &log.edit_values(names.clone(), sides)),
         ("truncated", &sql::literal(Dialect::Postgres, &truncated.into())),
     ];
     let qualified = |name: &str| log.table.schema.iter().map(|schema| quote(schema)).chain([quote(name)]).join(".");
     let function = |stem: &str, template: &str, body: &str| {
         let body = dollar_quoted(body);
-        Routine::new(&format!("rpl_{id}_{stem}"), None, false, |name| {
+        Routine::new(&format!("rpl_{id}_{stem}"), None, role(template), |name| {
             SQL.fill(template, &[("name", &qualified(name)), ("body", &body)])
         })
     };
@@ -73,7 +94,7 @@ pub fn triggers(replicated: &Replicated, log: &Log, all: &[Table]) -> Vec<Routin
         let sql = |name: &str| {
             SQL.fill(template, &[("name", &quote(name)), ("table", &on), ("function", &function), ("place", place)])
         };
-        Routine::new(stem, Some(&on), template == "rows", sql)
+        Routine::new(stem, Some(&on), role(template), sql)
     };
 
     let capture = function("capture", "function", &SQL.fill("capture", &[&common[..], &values].concat()));
@@ -92,6 +113,14 @@ pub fn triggers(replicated: &Replicated, log: &Log, all: &[Table]) -> Vec<Routin
         routines.extend([guard].into_iter().chain(triggers));
     }
     routines
+}
+
+fn role(template: &str) -> Role {
+    match template {
+        "rows" => Role::Vital,
+        "function" | "truncate" => Role::Capture,
+        _ => Role::Guard,
+    }
 }
 
 /// A prefix that sorts after the name of each of the table's triggers. Letters beyond ASCII sort after `~`.

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use hubcap_model::{Column, Dialect, Key, Table, Value, find_name};
+use hubcap_session::Occasion;
 use hubcap_session::{Definition, Layout};
 
 use crate::Plan;
@@ -12,7 +13,7 @@ pub struct Replicated {
     /// Numbers the table's log and triggers.
     pub id: u32,
     pub table: Table,
-    /// Without the fields that the table has lost since `install`.
+
     pub plan: Plan,
     /// Indexes into `table.columns`, as is `fields`.
     pub key: Vec<usize>,
@@ -28,17 +29,21 @@ pub struct Document {
 }
 
 impl Replicated {
-    pub fn bind(id: u32, mut plan: Plan, mut table: Table) -> Result<Self> {
+    pub fn bind(id: u32, plan: Plan, mut table: Table) -> Result<Self> {
         let key = plan.layout.key.iter().map(|name| {
-            table.column_named(name).with_context(|| format!("table {} has lost its key column {name}", table.name))
+            table
+                .column_named(plan.column_of(name))
+                .with_context(|| format!("table {} has lost its key column {name}", table.name))
         });
         let key: Vec<_> = key.collect::<Result<_>>()?;
         if let Some(generator) = &plan.generator {
             let column = &mut table.columns[key[0]];
             (column.auto_numbered, column.counter) = (true, Some(crate::firebird::quote(generator)));
         }
-        plan.layout.fields.retain(|field| table.column_named(&field.name).is_some());
-        let fields = plan.layout.fields.iter().filter_map(|field| table.column_named(&field.name)).collect();
+        let fields = plan.layout.fields.iter().map(|field| table.column_named(plan.column_of(&field.name)));
+        let fields = fields
+            .collect::<Option<_>>()
+            .with_context(|| format!("table {} has just been altered; run this again", table.name))?;
         let counters = plan.layout.fields.iter().map(|field| field.counter).collect();
         let mut bound = Self { id, table, plan, key, fields, counters, document: None };
         let document = bound.plan.document.as_ref();
@@ -53,6 +58,11 @@ impl Replicated {
 
     pub fn field(&self, field: usize) -> &Column {
         &self.table.columns[self.fields[field]]
+    }
+
+    /// The name that it travels under.
+    pub fn field_name(&self, field: usize) -> &String {
+        &self.plan.layout.fields[field].name
     }
 
     pub fn field_named(&self, name: &str) -> Option<usize> {
@@ -105,15 +115,24 @@ impl Replicated {
         let theirs = || layout.fields.iter().map(|field| field.name.as_str());
         // A name must pick the same column from both sides, or `Total` and `total` would both land in one.
         let place =
-            |(at, name)| self.field_named(name).filter(|ours| find_name(theirs(), &self.field(*ours).name) == Some(at));
+            |(at, name)| self.field_named(name).filter(|ours| find_name(theirs(), self.field_name(*ours)) == Some(at));
         if layout.fields == self.plan.layout.fields {
             return Ok((0..self.fields.len()).map(Some).collect());
         }
         Ok(theirs().enumerate().map(place).collect())
     }
 
-    pub fn definition(&self, dialect: Dialect) -> Definition {
-        let Plan { all_fields, natural_keys, document, generator, .. } = self.plan.clone();
-        Definition { dialect, table: self.table.clone(), all_fields, natural_keys, document, generator }
+    pub fn definition(&self, dialect: Dialect, occasion: Occasion) -> Definition {
+        let Plan { all_fields, natural_keys, document, generator, renamed, .. } = self.plan.clone();
+        Definition {
+            dialect,
+            table: self.table.clone(),
+            all_fields,
+            natural_keys,
+            document,
+            generator,
+            renamed,
+            occasion,
+        }
     }
 }

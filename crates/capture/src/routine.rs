@@ -8,17 +8,26 @@ pub struct Routine {
     /// The table that it is on, quoted. A function has none.
     pub table: Option<String>,
     pub sql: String,
-    /// Every change goes through it, so while it is missing they go unlogged.
-    pub is_vital: bool,
+    pub role: Role,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// While it is missing, ordinary changes go unlogged.
+    Vital,
+    /// Another part of capture.
+    Capture,
+    /// It acts only during an apply.
+    Guard,
 }
 
 const HASH_DIGITS: usize = 6;
 
 impl Routine {
     /// `sql` gives the statement for a name. `stem` is `rpl_N_…`, perhaps after a prefix that orders it among others and ends in `!` or `~`.
-    pub fn new(stem: &str, table: Option<&str>, is_vital: bool, sql: impl Fn(&str) -> String) -> Self {
+    pub fn new(stem: &str, table: Option<&str>, role: Role, sql: impl Fn(&str) -> String) -> Self {
         let name = format!("{stem}_{}", &codec::short_id(&sql(stem))[..HASH_DIGITS]);
-        Self { sql: sql(&name), name, table: table.map(str::to_owned), is_vital }
+        Self { sql: sql(&name), name, table: table.map(str::to_owned), role }
     }
 
     /// The name without its hash, if it is one of ours.

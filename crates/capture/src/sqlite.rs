@@ -3,6 +3,7 @@
 use hubcap_model::{Affinity, Column, ColumnDefault, Dialect, Index, Table, Trait};
 use itertools::Itertools;
 
+use crate::Role;
 use crate::log::Log;
 use crate::sql::{self, SqlFile};
 use crate::{Replicated, Routine, sql_file};
@@ -67,7 +68,7 @@ pub fn triggers(replicated: &Replicated, log: &Log) -> Vec<Routine> {
         |is_update| clashes(replicated, is_update).iter().map(|clash| fill("probe", &[("clash", clash)])).join(";\n  ");
     let trigger = |template: &str, more: &[(&str, &str)]| {
         let sql = |name: &str| format!("{}{}", newer_than(table), fill(template, &[more, &[("name", name)]].concat()));
-        Routine::new(&format!("rpl_{}_{template}", replicated.id), Some(&quote(&table.name)), true, sql)
+        Routine::new(&format!("rpl_{}_{template}", replicated.id), Some(&quote(&table.name)), Role::Vital, sql)
     };
     let has_local_columns = replicated.local_columns().next().is_some();
     vec![

@@ -1,9 +1,11 @@
 //! The `hubcap` binary: arguments and output. Each command is a file in `commands`.
 
+mod arguments;
 mod commands;
 mod exit;
 mod output;
 mod progress;
+mod sheet;
 
 use std::process::ExitCode;
 

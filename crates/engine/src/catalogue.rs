@@ -43,7 +43,7 @@ impl Catalogue {
 
 /// An application may have an `rpl_…` table of its own, which `uninstall` must leave alone.
 pub fn is_own_table(name: &str) -> bool {
-    const STATE: [&str; 14] = [
+    const STATE: [&str; 15] = [
         "tables",
         "fields",
         "node",
@@ -56,6 +56,7 @@ pub fn is_own_table(name: &str) -> bool {
         "blob",
         "hub",
         "hub_nodes",
+        "hub_mail",
         "lock",
         "gate",
     ];

@@ -4,6 +4,7 @@ use anyhow::Result;
 use hubcap_capture::log::Log;
 use hubcap_capture::sql::SqlFile;
 use hubcap_capture::{Replicated, Routine};
+use hubcap_model::Column;
 use hubcap_model::{Dialect, Key, Table, Value};
 use hubcap_session::Definition;
 
@@ -249,6 +250,9 @@ pub trait Database {
         tables: &[Replicated],
         catalogue: &Catalogue,
     ) -> Vec<String>;
+
+    /// How a column of a [`Creation`] is declared.
+    fn column_definition(&self, column: &Column) -> String;
 
     /// Statements that create other nodes' tables in this dialect. Nothing in a definition is taken as SQL.
     fn creation(&mut self, definitions: &[&Definition], catalogue: &Catalogue) -> Result<Creation>;

@@ -2,17 +2,19 @@
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use hubcap_engine::Transaction;
-use hubcap_model::SessionId;
+use hubcap_model::{Millis, Seen, SessionId};
 use hubcap_session::archive::{self, SessionFile};
-use hubcap_session::{HEADER_PART, Header};
+use hubcap_session::codec::Hash;
+use hubcap_session::{HEADER_PART, Header, SessionKind};
 use itertools::Itertools;
 
 use crate::SyncReport;
 use crate::node::{Node, SQL};
-use crate::shelf::{self, Shelf, Span};
+use crate::shelf::{self, Sealed, Shelf, Span};
 use crate::store::Columns;
 
 #[derive(Debug, Default)]
@@ -46,7 +48,9 @@ impl Node {
         for row in self.db.query(SQL.get("unarchived"), &[])? {
             let (id, folder) =
                 (SessionId { origin: self.identity.origin, number: row.int(0)? }, self.archive_folder()?);
-            self.write_file(id, &folder).with_context(|| {
+            let Sealed { header, hash } =
+                Shelf::Retained.header(&mut *self.db, id)?.context("a session is missing from rpl_blob")?;
+            self.write_file(id, &folder.join(file_name(&header, hash))).with_context(|| {
                 format!(
                     "cannot write to the archive {}; mend that, or name another with `install --archive`",
                     folder.display()
@@ -57,41 +61,60 @@ impl Node {
         Ok(last)
     }
 
-    fn write_file(&mut self, id: SessionId, folder: &Path) -> Result<()> {
-        let encoded =
-            Shelf::Retained.read(&mut *self.db, &[Span::header(id)])?.into_values().next().unwrap_or_default();
-        let header = Header::decode(&encoded)?;
-        // The hash keeps a restored node's sessions from overwriting those that it has lost.
-        let hash = Header::hash_of(&encoded).to_string();
-        let path =
-            folder.join(format!("{}-{:06}-{}.{}", file_stem(&header.node), id.number, &hash[..8], archive::EXTENSION));
+    /// Leaves a file that is there as it is.
+    pub(crate) fn write_file(&mut self, id: SessionId, path: &Path) -> Result<()> {
         if path.exists() {
             return Ok(());
         }
+        let copies = Shelf::Retained.read(&mut *self.db, &[Span::header(id)])?.into_values().concat();
+        let ((header, encoded), path) = (shelf::sound_header(copies)?, std::path::absolute(path)?);
+        let folder = path.parent().context("it names no file")?;
         std::fs::create_dir_all(folder)?;
         // A run that was killed here left a file of this name, and the run lock says that nobody is writing it.
-        let partial = format!(".{}.partial", id.origin);
+        let partial = format!(".{}.partial", self.identity.origin);
         let _ = std::fs::remove_file(folder.join(&partial));
         let mut file = tempfile::Builder::new().prefix(&partial).rand_bytes(0).tempfile_in(folder)?;
         archive::write_header(&mut file, &encoded)?;
         for (number, _) in header.numbered_parts() {
-            let part = number..number + 1;
-            let mut parts = Shelf::Retained.read(&mut *self.db, &[Span::parts(id, &part)])?;
-            file.write_all(&shelf::take_blob(&mut parts, &header, &part)?)?;
+            file.write_all(&Shelf::Retained.blob(&mut *self.db, &header, &(number..number + 1))?)?;
         }
         file.as_file().sync_all()?;
         self.observer.reached("archive.before_rename")?;
-        file.persist(path)?;
+        file.persist(&path)?;
         #[cfg(unix)]
         std::fs::File::open(folder)?.sync_all()?;
         self.observer.reached("archive.after_rename")
+    }
+
+    /// Removes this node's files that are older than `age`, if `everywhere` has their sessions.
+    pub(crate) fn prune_archive(&mut self, everywhere: &Seen, age: Millis) -> Result<()> {
+        let (age, prefix) =
+            (Duration::from_millis(age.try_into().unwrap_or(0)), format!("{}-", file_stem(self.name())));
+        // A folder that is away, or a file that cannot be removed, is for the next turn.
+        for entry in std::fs::read_dir(self.archive_folder()?).into_iter().flatten().flatten() {
+            let is_old = || {
+                entry
+                    .metadata()
+                    .and_then(|file| file.modified())
+                    .is_ok_and(|time| time.elapsed().is_ok_and(|elapsed| elapsed >= age))
+            };
+            let is_delivered =
+                |file: SessionFile| file.header.network == self.identity.network && everywhere.includes(file.header.id);
+            if entry.file_name().to_string_lossy().starts_with(&prefix)
+                && is_old()
+                && SessionFile::open(&entry.path()).is_ok_and(is_delivered)
+            {
+                let _ = std::fs::remove_file(entry.path());
+            }
+        }
+        Ok(())
     }
 
     /// Applies session files, and the folders that hold them. A file that is refused stops no other.
     pub fn replay(&mut self, paths: &[PathBuf]) -> Result<ReplayReport> {
         let files = paths.iter().map(|path| session_files(path)).flatten_ok().collect::<Result<Vec<_>>>()?;
         let mut report = ReplayReport::default();
-        report.sync.problems = self.refresh_triggers()?;
+
         report.sync.packed = self.pack(&mut report.sync.problems)?;
         self.observer.start("reading", files.len());
         for files in files.chunks(500) {
@@ -107,7 +130,8 @@ impl Node {
             self.db.commit()?;
         }
         self.catch_up(&mut report.sync)?;
-        report.sync.counts = self.counts()?;
+        self.take_offers(&mut report.sync)?;
+        self.sum_up(&mut report.sync)?;
         report.sync.failure = self.archive().and_then(|archived| self.mark_delivered(archived, None)).err();
         Ok(report)
     }
@@ -118,10 +142,22 @@ impl Node {
         let Header { network, id, node, .. } = file.header.clone();
         ensure!(network == self.identity.network, "it belongs to another network");
         file.check_parts()?;
-        let Some(stored) = Shelf::Retained.sealed(&mut *self.db, &[Span::header(id)])?.pop() else {
+        if file.header.kind == SessionKind::Letter || self.memo.floor.includes(id) {
+            ensure!(
+                file.header.notes.is_empty() || id.origin.0 > 0,
+                "it is a snapshot, which is for `hubcap install --from`"
+            );
+            return Ok(None);
+        }
+        let Some(stored) = Shelf::Retained.header(&mut *self.db, id)? else {
+            // Sessions that are on their way here have all seen what this node has pruned, unless their node was away too long.
+            ensure!(
+                file.header.seen.covers(&self.memo.floor) || self.heads.seen().includes(id),
+                "{node} has missed history that is pruned here; it must sync with the hub, which sends its changes anew"
+            );
             ensure!(
                 id.origin != self.identity.origin,
-                "this database never packed it, so it is a copy or an old backup of {node}"
+                "this database never packed it, so it is a copy or an old backup of {node}; a sync with the hub recovers it"
             );
             return Ok(Some(file));
         };
@@ -130,18 +166,33 @@ impl Node {
         Ok(None)
     }
 
-    fn store_file(&mut self, mut file: SessionFile) -> Result<()> {
+    pub(crate) fn store_file(&mut self, mut file: SessionFile) -> Result<()> {
         let (id, end) = (file.header.id, u32::try_from(file.header.parts.len() + 1)?);
         let downloaded = Shelf::Retained.list(&mut *self.db, &[Span::parts(id, &(1..end))])?;
-        for part in (1..end).filter(|part| !downloaded.contains(&(id, *part))) {
+        let lacking = file
+            .header
+            .numbered_parts()
+            .filter(|(part, listed)| !downloaded.contains(&(id, *part, shelf::tag(listed.hash))));
+        for part in lacking.map(|(part, _)| part).collect_vec() {
             Shelf::Retained.write(&mut *self.db, [((id, part), file.read(part..part + 1)?)])?;
         }
+        Shelf::Retained.remove(&mut *self.db, &[Span::header(id)])?;
         Shelf::Retained.write(&mut *self.db, [((id, HEADER_PART), file.encoded_header)])
     }
 }
 
+/// The hash keeps a restored node's sessions from overwriting those that it has lost.
+pub fn file_name(header: &Header, hash: Hash) -> String {
+    format!("{}-{:06}-{}.{}", file_stem(&header.node), header.id.number, &hash.to_string()[..8], archive::EXTENSION)
+}
+
+pub fn saved_rows_name(header: &Header) -> String {
+    let time = chrono::DateTime::from_timestamp_millis(header.packed_at).unwrap_or_default().format("%Y%m%d-%H%M%S%3f");
+    format!("{}-replaced-{time}.{}", file_stem(&header.node), archive::EXTENSION)
+}
+
 /// A file that is named is always tried. In a folder, a file must look like a session by its name or by its start.
-fn session_files(path: &Path) -> Result<Vec<PathBuf>> {
+pub fn session_files(path: &Path) -> Result<Vec<PathBuf>> {
     ensure!(path.exists(), "{}: there is no such file or folder", path.display());
     let mut files = Vec::new();
     // Hidden files are half-written sessions, or what a system leaves beside a file that it copies.

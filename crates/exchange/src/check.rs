@@ -1,14 +1,12 @@
 //! Check: what would replicate and what would not, without changing anything.
 
 use anyhow::{Context, Result};
-use hubcap_capture::TableConfig;
-use hubcap_capture::side_effects;
+use hubcap_capture::{TableConfig, side_effects};
 use hubcap_engine::{Address, Catalogue, Database, Open};
-use hubcap_model::Table;
-use hubcap_model::Trigger;
+use hubcap_model::{Table, Trigger};
 use itertools::Itertools;
 
-use crate::node::{Identity, Node};
+use crate::node::{Capture, Identity, Node};
 use crate::{config, rows};
 
 #[derive(Debug, Default)]
@@ -46,6 +44,8 @@ pub fn check(address: &Address, encoding: Option<&str>) -> Result<CheckReport> {
     });
     let unknown = listed.iter().filter(|config| catalogue.table(&config.table).is_none());
     report.problems.extend(unknown.map(|config| format!("rpl_tables names {}, which is no table here", config.table)));
+    let captures = if report.node.is_some() { Capture::read_all(&mut *db)? } else { Vec::new() };
+    let plans = captures.into_iter().map(|capture| capture.plan).collect_vec();
     for table in &catalogue.tables {
         let name = table.name.clone();
         let config = listed.iter().find(|config| config.table == name).cloned();
@@ -53,7 +53,11 @@ pub fn check(address: &Address, encoding: Option<&str>) -> Result<CheckReport> {
             (Some(obstacle), Some(_)) => report.problems.push(format!("table {name} cannot be replicated: {obstacle}")),
             (Some(obstacle), None) => report.passed_over.push((name, obstacle)),
             (None, None) if !listed.is_empty() => report.passed_over.push((name, "it is not in rpl_tables".to_owned())),
-            (None, config) => match config.unwrap_or_else(|| TableConfig::whole(&name)).resolve(table, None) {
+            (None, config) => match config.unwrap_or_else(|| TableConfig::whole(&name)).resolve(
+                table,
+                plans.iter().find(|plan| plan.layout.table == name),
+                &[],
+            ) {
                 Ok(plan) => {
                     report.advice.extend(likely_counters(table, &plan, &catalogue.tables));
                     report.advice.extend(unknown_generator(table, &plan, &catalogue));
@@ -129,7 +133,8 @@ fn likely_counters(table: &Table, plan: &hubcap_capture::Plan, all: &[Table]) ->
 
 fn describe(table: &Table, plan: &hubcap_capture::Plan) -> String {
     let layout = &plan.layout;
-    let travels = |name: &String| layout.key.contains(name) || layout.fields.iter().any(|field| field.name == *name);
+    let travels =
+        |name: &String| layout.key.contains(&plan.name_for(name)) || plan.field(&plan.name_for(name)).is_some();
     let staying =
         |generated| table.columns.iter().filter(move |column| !travels(&column.name) && column.generated == generated);
     let lists = [

@@ -127,7 +127,7 @@ pub fn missing_columns(db: &dyn Database, catalogue: &Catalogue) -> Vec<String> 
         .flat_map(|(table, columns)| {
             columns.iter().filter(|(name, _)| table.column_named(name).is_none()).map(|(name, declared)| {
                 let column = format!("{} {}", quote(db.dialect(), name), store::in_dialect(db, declared));
-                SQL.fill("add_config_column", &[("table", &quote_table(db.dialect(), table)), ("column", &column)])
+                SQL.fill("add_column", &[("table", &quote_table(db.dialect(), table)), ("column", &column)])
             })
         });
     statements.collect()

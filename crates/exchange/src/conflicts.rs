@@ -39,7 +39,7 @@ impl Found {
         winner: Origin,
         travels: bool,
     ) -> Self {
-        let loss = loss.rename(|field| table.field(field).name.clone());
+        let loss = loss.rename(|field| table.field_name(field).clone());
         let conflict = Conflict { table: table.name().to_owned(), key: key.clone(), loss, loser, winner };
         Self { conflict, travels, settled: false }
     }
@@ -140,4 +140,11 @@ pub fn take_notes(db: &mut dyn Database) -> Result<Vec<Note>> {
         db.query(SQL.get("sent"), &[])?;
     }
     Ok(notes)
+}
+
+/// Removes the conflicts that were found before `time` and have been settled.
+pub fn prune(db: &mut dyn Database, time: Millis) -> Result<()> {
+    let ids = db.query(SQL.get("long_settled"), &[time.into()])?.concat();
+    overflow::remove(db, &ids.iter().filter_map(Value::as_str).map(str::to_owned).collect_vec())?;
+    store::for_ids(db, SQL.get("forget_conflicts"), &ids).map(|_| ())
 }

@@ -13,12 +13,12 @@ use itertools::Itertools;
 
 use crate::conflicts::{self, Found};
 use crate::held::{Action, Held, Step, WaitKind, Waiting};
-use crate::history::{Reader, WholeHistory};
 use crate::node::Node;
 use crate::review::{pick, write_row};
 use crate::rows::{self, Rows};
 use crate::schema::{Link, Schema};
 use crate::shelf::{Shelf, Span};
+use crate::timeline::{Reader, WholeHistory};
 use crate::{SyncReport, logs, renumbering, store};
 
 /// Dependants are followed this far, which also ends a walk round rows that refer to each other.
@@ -157,12 +157,14 @@ impl Node {
             bail!("{misfit}; name another with --key");
         }
         let (tables, table) = (&schema.catalogue.tables, &replicated.table);
-        self.db.transact(Transaction::Edit, |db| renumbering::move_key(db, tables, table, column, &key[0], &new))?;
+        self.db.transact(Transaction::Edit, |db| {
+            renumbering::move_keys(db, tables, table, column, &[[key[0].clone(), new.clone()]])
+        })?;
         Ok(new)
     }
 }
 
-fn refers(link: &Link, key: &Key, step: &Step) -> Key {
+pub fn refers(link: &Link, key: &Key, step: &Step) -> Key {
     let value = |position: &usize| match position.checked_sub(key.len()) {
         Some(field) => step.edit(field).map_or(Value::Null, |edit| edit.applied_to(&Value::Null)),
         None => key[*position].clone(),

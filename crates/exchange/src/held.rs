@@ -121,7 +121,7 @@ pub struct Held {
 
 impl Held {
     fn new(table: &Replicated, key: &Key, step: &Step) -> Self {
-        let fields = step.edits.iter().map(|(field, _)| table.field(*field).name.clone()).collect();
+        let fields = step.edits.iter().map(|(field, _)| table.field_name(*field).clone()).collect();
         let edits = step.edits.iter().map(|(_, edit)| edit.clone()).enumerate().collect();
         Self {
             table: table.name().to_owned(),
@@ -150,6 +150,12 @@ impl Held {
 
     pub fn edits(&self) -> impl Iterator<Item = (&str, &Edit)> {
         self.fields.iter().map(String::as_str).zip(self.step.edits.iter().map(|(_, edit)| edit))
+    }
+
+    /// The step, with the fields that `table` has.
+    pub(crate) fn step_for(&self, table: &Replicated) -> Step {
+        let edits = self.edits().filter_map(|(name, edit)| Some((table.field_named(name)?, edit.clone())));
+        Step { edits: edits.sorted_by_key(|edit| edit.0).collect(), ..self.step.clone() }
     }
 
     /// The edits, for people.
@@ -184,9 +190,7 @@ impl Waiting {
         for held in Held::read_all(db)?.into_iter().sorted_by_key(|held| (held.since, held.step.birth)) {
             let Some(table) = schema.table_named(&held.table) else { continue };
             waiting.stored.insert(held.id(), (held.since, codec::Hash::of(&codec::to_bytes(&held))));
-            let edits =
-                held.edits().filter_map(|(name, edit)| Some((schema.tables[table].field_named(name)?, edit.clone())));
-            let step = Step { edits: edits.sorted_by_key(|edit| edit.0).collect(), ..held.step };
+            let step = held.step_for(&schema.tables[table]);
             waiting.push(table, held.key, step);
         }
         Ok(waiting)
@@ -202,6 +206,18 @@ impl Waiting {
 
     pub fn push(&mut self, table: usize, key: Key, step: Step) {
         self.tables[table].entry(key).or_insert_with(|| Vec::with_capacity(1)).push(step);
+    }
+
+    /// As [`Waiting::push`], but a second step for the key's resident folds into the first.
+    pub fn add(&mut self, table: usize, key: Key, step: Step) {
+        let steps = self.tables[table].entry(key).or_default();
+        match steps.iter_mut().find(|known| known.action != Action::Insert && step.action != Action::Insert) {
+            Some(resident) => {
+                resident.action = if step.action == Action::Delete { step.action } else { resident.action };
+                resident.absorb(step.edits);
+            }
+            None => steps.push(step),
+        }
     }
 
     /// The keys of `table` that have a step which passes `test`, in order.

@@ -1,265 +1,95 @@
-//! Reading changes back out of stored sessions: in key order, or by key, and in bounded memory either way.
+//! History: the changes in the sessions that a node retains or has archived.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
-use hubcap_engine::Database;
-use hubcap_model::{Key, Seen, SessionId};
-use hubcap_session::merge::Version;
-use hubcap_session::{BlobEntry, Change, Header, blob};
+use hubcap_model::{Key, Value};
+use hubcap_session::archive::SessionFile;
+use hubcap_session::{BlobEntry, Change, Header, Layout, SessionKind, blob};
 use itertools::Itertools;
 
-use crate::job::Job;
-use crate::schema::Schema;
-use crate::shelf::{self, Shelf, Span};
+use crate::node::Node;
+use crate::published::Published;
+use crate::shelf::{Shelf, Span};
+use crate::{archive, config};
 
-/// Blobs are loaded together until they reach the size of a full one, or this number.
-const LOAD_BLOBS: usize = 512;
-const CACHE_WEIGHT: usize = 16 << 20;
-
-#[derive(Clone)]
-pub struct Recorded {
-    pub session: Rc<Header>,
-    pub change: Change,
+/// Where a session's parts are.
+enum Source {
+    Retained,
+    File(PathBuf),
 }
 
-impl Recorded {
-    pub fn version(&self, incoming: bool) -> Version<'_> {
-        Version { session: &self.session, change: &self.change, incoming }
-    }
+/// A key as people type it: its values with commas between, each with or without quotes.
+fn is_meant(key: &Key, typed: &str) -> bool {
+    let plain = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let (typed, spelled) = (typed.trim(), key.iter().map(plain).collect_vec());
+    let pieces =
+        typed.trim_start_matches('(').trim_end_matches(')').split(',').map(|piece| piece.trim().trim_matches('\''));
+    spelled.join(",") == typed || key.to_string() == typed || pieces.eq(spelled.iter().map(String::as_str))
 }
 
-/// One blob of one session.
-#[derive(Clone)]
-struct Source {
-    session: Rc<Header>,
-    table: usize,
-    blob: usize,
-    places: Rc<[Option<usize>]>,
-}
-
-impl Source {
-    fn entry(&self) -> &BlobEntry {
-        &self.session.tables[self.table].blobs[self.blob]
-    }
-
-    fn id(&self) -> (SessionId, u32) {
-        (self.session.id, self.entry().parts.start)
-    }
-}
-
-/// One table's blobs in some sessions, by their first key.
-#[derive(Clone, Default)]
-pub struct Timeline(Vec<Source>);
-
-impl Timeline {
-    /// A timeline for each table of `schema`.
-    pub fn of_each(schema: &Schema, sessions: &[Rc<Header>]) -> Result<Vec<Self>> {
-        let mut timelines = vec![Self::default(); schema.tables.len()];
-        for session in sessions {
-            for (table, changes) in session.tables.iter().enumerate() {
-                let Some(ours) = schema.table_named(&changes.layout.table) else { continue };
-                let places: Rc<[_]> = schema.tables[ours].places_of(&changes.layout)?.into();
-                let source = |blob| Source { session: Rc::clone(session), table, blob, places: Rc::clone(&places) };
-                timelines[ours].0.extend((0..changes.blobs.len()).map(source));
-            }
-        }
-        timelines.iter_mut().for_each(|timeline| timeline.0.sort_by(|a, b| a.entry().first.cmp(&b.entry().first)));
-        Ok(timelines)
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub fn rows(&self) -> usize {
-        self.0.iter().map(|source| source.entry().rows).sum()
-    }
-
-    /// The part of this timeline whose blobs pass `test`.
-    pub fn only(&self, test: impl Fn(&Header, &BlobEntry) -> bool) -> Self {
-        Self(self.0.iter().filter(|source| test(&source.session, source.entry())).cloned().collect())
-    }
-
-    pub fn stream(&self) -> Stream<'_> {
-        Stream { unread: &self.0, ahead: None, carried: Vec::new() }
-    }
-}
-
-/// The changes of some blobs, blob by blob.
-type Decoding = Job<Result<Vec<Vec<Change>>>>;
-
-/// All of a timeline's changes in key order.
-pub struct Stream<'a> {
-    unread: &'a [Source],
-    /// The blobs that are being decoded while the caller works on the last chunk.
-    ahead: Option<(&'a [Source], Decoding)>,
-    /// Changes whose keys an unread blob may have too.
-    carried: Vec<Recorded>,
-}
-
-impl Stream<'_> {
-    /// The next changes. All those of one key come in one chunk.
-    pub fn next_chunk(&mut self, reader: &Reader, db: &mut dyn Database) -> Result<Option<Vec<Recorded>>> {
-        if self.ahead.is_none() {
-            self.read_ahead(reader, db)?;
-        }
-        while let Some((sources, decoding)) = self.ahead.take() {
-            let decoded = decoding.finish()?;
-            self.read_ahead(reader, db)?;
-            let mut chunk = std::mem::take(&mut self.carried);
-            let is_merged = sources.len() > 1 || !chunk.is_empty();
-            for (source, changes) in sources.iter().zip(decoded) {
-                chunk
-                    .extend(changes.into_iter().map(|change| Recorded { session: Rc::clone(&source.session), change }));
-            }
-            if is_merged {
-                chunk.sort_by(|a, b| a.change.key.cmp(&b.change.key));
-            }
-            if let Some(next) = self.ahead.as_ref().and_then(|(sources, _)| sources.first()) {
-                self.carried =
-                    chunk.split_off(chunk.partition_point(|recorded| recorded.change.key < next.entry().first));
-            }
-            if !chunk.is_empty() {
-                return Ok(Some(chunk));
-            }
-        }
-        Ok(None)
-    }
-
-    fn read_ahead(&mut self, reader: &Reader, db: &mut dyn Database) -> Result<()> {
-        if !self.unread.is_empty() {
-            let sources = next_load(&mut self.unread);
-            self.ahead = Some((sources, reader.load(db, sources)?));
-        }
-        Ok(())
-    }
-}
-
-fn next_load<'a>(sources: &mut &'a [Source]) -> &'a [Source] {
-    let (mut rows, mut weight) = (0, 0);
-    let fitting = sources.iter().take(LOAD_BLOBS).take_while(|source| {
-        (rows, weight) = (rows + source.entry().rows, weight + source.entry().weight);
-        rows <= blob::MAX_ROWS && weight <= blob::TARGET_WEIGHT
-    });
-    let count = fitting.count().max(1);
-    sources.split_off(..count).unwrap_or_default()
-}
-
-/// Decodes blobs, and keeps the latest that were searched, since successive searches move along the keys.
-pub struct Reader {
-    shelf: Shelf,
-    cache: HashMap<(SessionId, u32), Vec<Change>>,
-    /// Oldest first, with sizes.
-    cached: VecDeque<((SessionId, u32), usize)>,
-    cached_bytes: usize,
-}
-
-impl Reader {
-    pub fn new(shelf: Shelf) -> Self {
-        Self { shelf, cache: HashMap::new(), cached: VecDeque::new(), cached_bytes: 0 }
-    }
-
-    fn load(&self, db: &mut dyn Database, sources: &[Source]) -> Result<Decoding> {
-        let spans = sources.iter().map(|source| Span::parts(source.session.id, &source.entry().parts)).collect_vec();
-        let mut parts = self.shelf.read(db, &spans)?;
-        let blobs = sources.iter().map(|source| {
-            let Source { session, table, places, .. } = source;
-            let bytes = shelf::take_blob(&mut parts, session, &source.entry().parts)?;
-            Ok((session.tables[*table].layout.clone(), places.to_vec(), bytes, session.id.number, session.node.clone()))
-        });
-        let blobs = blobs.collect::<Result<Vec<_>>>()?;
-        Ok(Job::start(sources.iter().map(|source| source.entry().weight).sum(), move || {
-            let decoded = blobs.into_iter().map(|(layout, places, bytes, number, node)| {
-                blob::decode(&layout, &places, &bytes)
-                    .with_context(|| format!("session {number} of {node} is malformed"))
-            });
-            decoded.collect()
-        }))
-    }
-
-    /// The changes in `timeline` for each of `keys`, which are sorted.
-    pub fn find(&mut self, db: &mut dyn Database, timeline: &Timeline, keys: &[&Key]) -> Result<Vec<Vec<Recorded>>> {
-        let mut found = vec![Vec::new(); keys.len()];
-        let within = |source: &Source| {
-            let entry = source.entry();
-            keys.partition_point(|key| **key < entry.first)..keys.partition_point(|key| **key <= entry.last)
-        };
-        let mut search = |source: &Source, changes: &[Change]| {
-            let mut add = |at: usize, change: &Change| {
-                found[at].push(Recorded { session: Rc::clone(&source.session), change: change.clone() });
-            };
-            if within(source).len() < changes.len() {
-                let position = |at: usize| changes.binary_search_by(|change| change.key.cmp(keys[at])).ok();
-                within(source).for_each(|at| position(at).into_iter().for_each(|nth| add(at, &changes[nth])));
-            } else {
-                changes
-                    .iter()
-                    .for_each(|change| keys.binary_search(&&change.key).into_iter().for_each(|at| add(at, change)));
-            }
-        };
-        let mut unloaded = Vec::new();
-        for source in timeline.0.iter().filter(|source| !within(source).is_empty()) {
-            match self.cache.get(&source.id()) {
-                Some(changes) => search(source, changes),
-                None => unloaded.push(source.clone()),
-            }
-        }
-        let mut unloaded = unloaded.as_slice();
-        while !unloaded.is_empty() {
-            let sources = next_load(&mut unloaded);
-            for (source, changes) in sources.iter().zip(self.load(db, sources)?.finish()?) {
-                search(source, &changes);
-                self.keep(source, changes);
-            }
-        }
-        Ok(found)
-    }
-
-    fn keep(&mut self, source: &Source, changes: Vec<Change>) {
-        let bytes = source.entry().weight;
-        self.cached_bytes += bytes;
-        while self.cached_bytes > CACHE_WEIGHT
-            && let Some((oldest, bytes)) = self.cached.pop_front()
-        {
-            self.cache.remove(&oldest);
-            self.cached_bytes -= bytes;
-        }
-        self.cached.push_back((source.id(), bytes));
-        self.cache.insert(source.id(), changes);
-    }
-}
-
-/// Every session that a node has applied, read only if a key turns out to need it.
-pub struct WholeHistory {
-    applied: Seen,
-    timelines: Option<Vec<Timeline>>,
-}
-
-impl WholeHistory {
-    pub fn of(applied: Seen) -> Self {
-        Self { applied, timelines: None }
-    }
-
-    pub fn find(
+impl Node {
+    /// Goes through the changes session by session, oldest first. Returns the files that could not be read.
+    pub fn history(
         &mut self,
-        reader: &mut Reader,
-        db: &mut dyn Database,
-        schema: &Schema,
-        table: usize,
-        keys: &[&Key],
-    ) -> Result<Vec<Vec<Recorded>>> {
-        if keys.is_empty() {
-            return Ok(Vec::new());
-        }
-        let timelines = match &mut self.timelines {
-            Some(timelines) => timelines,
-            unread => {
-                let sessions = Shelf::Retained.headers(db, &Span::headers_between(&Seen::default(), &self.applied))?;
-                unread.insert(Timeline::of_each(schema, &sessions)?)
-            }
+        table: Option<&str>,
+        key: Option<&str>,
+        mut found: impl FnMut(&Header, &Layout, &Change) -> Result<()>,
+    ) -> Result<Vec<String>> {
+        let published = Published::read(&mut *self.db)?;
+        let name_of = |typed: &str| {
+            let known = published
+                .get(&config::table_name(&self.schema.catalogue, typed))
+                .map(|known| known.layout.table.to_lowercase());
+            known.with_context(|| format!("the network has no table {typed}; it has {}", published.names().join(", ")))
         };
-        reader.find(db, &timelines[table], keys)
+        let table = table.map(name_of).transpose()?;
+        let retained =
+            Shelf::Retained.headers(&mut *self.db, &Span::headers_between(&self.memo.floor, &self.heads.seen()))?;
+        let mut sessions: HashMap<_, _> =
+            retained.into_iter().map(|header| (header.id, (header, Source::Retained))).collect();
+        let (folder, mut unread) = (self.archive_folder()?, Vec::new());
+        for path in if folder.exists() { archive::session_files(&folder)? } else { Vec::new() } {
+            match SessionFile::open(&path) {
+                Ok(SessionFile { header, .. })
+                    if header.network == self.identity.network && header.kind != SessionKind::Letter =>
+                {
+                    sessions.entry(header.id).or_insert((Rc::new(header), Source::File(path)));
+                }
+                Ok(_) => {}
+                Err(error) => unread.push(format!("{}: {error:#}", path.display())),
+            }
+        }
+        let number = key.and_then(|typed| typed.trim().parse::<i64>().ok());
+        for (header, source) in sessions.into_values().sorted_by_key(|(header, _)| (header.packed_at, header.id)) {
+            for changes in header
+                .tables
+                .iter()
+                .filter(|changes| table.as_ref().is_none_or(|table| *table == changes.layout.table.to_lowercase()))
+            {
+                let places = (0..changes.layout.fields.len()).map(Some).collect_vec();
+                let may_have = |blob: &&BlobEntry| {
+                    number
+                        .zip(blob.first.as_int().zip(blob.last.as_int()))
+                        .is_none_or(|(number, (first, last))| (first..=last).contains(&number))
+                };
+                for entry in changes.blobs.iter().filter(may_have) {
+                    let bytes = match &source {
+                        Source::Retained => Shelf::Retained.blob(&mut *self.db, &header, &entry.parts)?,
+                        Source::File(path) => SessionFile::open(path)?
+                            .read(entry.parts.clone())
+                            .with_context(|| path.display().to_string())?,
+                    };
+                    let is_wanted = |change: &&Change| key.is_none_or(|typed| is_meant(&change.key, typed));
+                    blob::decode(&changes.layout, &places, &bytes)?
+                        .iter()
+                        .filter(is_wanted)
+                        .try_for_each(|change| found(&header, &changes.layout, change))?;
+                }
+            }
+        }
+        Ok(unread)
     }
 }

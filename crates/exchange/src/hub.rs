@@ -1,17 +1,22 @@
 //! The hub: a database that holds the network's id, its list of nodes, and their sessions.
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result, bail, ensure};
 use hubcap_capture::sql::SqlFile;
 use hubcap_capture::sql_file;
-use hubcap_engine::{Address, Database, ErrorKind, Open, Transaction};
-use hubcap_model::{Millis, Origin, Seen, SessionId};
+use hubcap_engine::{Address, Database, ErrorKind, Open, Row, Transaction};
+use hubcap_model::{Millis, Origin, Seen, SessionId, Value};
 use hubcap_session::codec::{self, Hash};
+use serde::{Deserialize, Serialize};
 
+use crate::STATE_VERSION;
 use crate::node::Identity;
+use crate::pruning::Retention;
+use crate::published::Published;
 use crate::store::{self, Columns};
-use crate::{Counts, STATE_VERSION};
 
-const SQL: SqlFile = sql_file!("common/hub.sql");
+pub const SQL: SqlFile = sql_file!("common/hub.sql");
 pub const TABLES: [SqlFile; 2] = [sql_file!("common/blob_table.sql"), sql_file!("common/hub_tables.sql")];
 
 pub struct Hub {
@@ -22,34 +27,67 @@ pub struct Hub {
 pub struct Roster {
     pub network: i64,
     pub now: Millis,
+    pub retention: Retention,
+    /// Some letter is for the node that asks, or for anyone.
+    pub has_mail: bool,
     pub members: Vec<Member>,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Standing {
+    #[default]
+    Active,
+    Left,
+    Retired,
+    /// Its database was restored, and goes on as another origin.
+    Superseded,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Member {
     pub origin: Origin,
     pub name: String,
     pub slot: u32,
     pub counters_climb: bool,
     pub lane: Option<u32>,
-    pub departed: bool,
+    pub standing: Standing,
     pub last_session: u32,
     /// Read only for the node that asks.
     pub last_hash: Option<String>,
+    pub pruned: u32,
+    pub listed_at: Millis,
     pub last_contact: Option<Millis>,
 }
 
 /// What a node said of itself at its last sync.
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Report {
-    pub origin: Origin,
     pub held: usize,
     pub conflicts: usize,
     pub seen: Seen,
+    /// It waits for a table's rows, and will need the sessions around them.
+    pub is_loading: bool,
+    /// The hub has all that was logged there before this time.
+    pub began_at: Millis,
 }
 
 impl Member {
     /// Its `install` never got as far as a sync, so another may take its name.
-    fn is_unfinished(&self) -> bool {
+    pub fn is_unfinished(&self) -> bool {
         self.last_contact.is_none() && self.last_session == 0
+    }
+
+    pub fn is_active(&self) -> bool {
+        self.standing == Standing::Active
+    }
+
+    pub fn is_called(&self, name: &str) -> bool {
+        self.is_active() && self.name.to_lowercase() == name.trim().to_lowercase()
+    }
+
+    /// Without what changes at every sync.
+    pub fn listing(&self) -> Self {
+        Self { last_session: 0, last_hash: None, pruned: 0, listed_at: 0, last_contact: None, ..self.clone() }
     }
 }
 
@@ -58,23 +96,43 @@ impl Roster {
         self.members.iter().map(|member| SessionId { origin: member.origin, number: member.last_session }).collect()
     }
 
-    pub fn member(&self, identity: &Identity) -> Result<&Member> {
+    /// The sessions that may be gone. Each has been seen by all that are still to come.
+    pub fn floor(&self) -> Seen {
+        self.members.iter().map(|member| SessionId { origin: member.origin, number: member.pruned }).collect()
+    }
+
+    pub fn find(&self, origin: Origin) -> Option<&Member> {
+        self.members.iter().find(|member| member.origin == origin)
+    }
+
+    pub fn name_of(&self, origin: Origin) -> String {
+        self.find(origin).map_or_else(|| origin.to_string(), |member| member.name.clone())
+    }
+
+    /// The working nodes besides `origin`.
+    pub fn peers(&self, origin: Origin) -> impl Iterator<Item = &Member> {
+        self.members
+            .iter()
+            .filter(move |member| member.is_active() && !member.is_unfinished() && member.origin != origin)
+    }
+
+    pub fn check_network(&self, identity: &Identity) -> Result<()> {
         ensure!(self.network == identity.network, "it is the hub of another network; check its address");
-        let member = self.members.iter().find(|member| member.origin == identity.origin);
-        member.with_context(|| {
-            format!("it does not list node {}; run `hubcap uninstall` and install again", identity.name)
-        })
+        Ok(())
     }
 
     /// Fails if a working node has `name`. Returns an unfinished one that has it.
     pub fn vacancy(&self, name: &str) -> Result<Option<&Member>> {
-        let namesake =
-            self.members.iter().find(|member| !member.departed && member.name.to_lowercase() == name.to_lowercase());
+        let namesake = self.members.iter().find(|member| member.is_called(name));
         ensure!(
             namesake.is_none_or(Member::is_unfinished),
-            "the network already has a node called {name}; choose another --node"
+            "the network already has a node called {name}; choose another name"
         );
         Ok(namesake)
+    }
+
+    pub fn next_slot(&self) -> u32 {
+        self.members.iter().map(|member| member.slot + 1).max().unwrap_or(0)
     }
 }
 
@@ -90,7 +148,7 @@ impl Hub {
 
     /// `None` if no network has been founded here.
     pub fn find_roster(&mut self, asker: Origin) -> Result<Option<Roster>> {
-        let sql = store::in_dialect(&*self.db, SQL.get("roster"));
+        let sql = store::in_dialect(&*self.db, SQL.get("network"));
         let rows = match self.db.query(&sql, &[asker.into()]) {
             Err(error) if ErrorKind::of(&error) == ErrorKind::Other && !self.db.has_table("rpl_hub")? => {
                 return Ok(None);
@@ -99,32 +157,47 @@ impl Hub {
         };
         let Some(first) = rows.first() else { return Ok(None) };
         store::check_version(first.int(0)?)?;
-        let members = rows.iter().filter(|row| !row[3].is_null()).map(|row| {
+        let standings = [Standing::Active, Standing::Left, Standing::Retired, Standing::Superseded];
+        let member = |row: &Row| {
             Ok(Member {
-                origin: row.origin(3)?,
-                name: row.text(4)?.to_owned(),
-                slot: row.int(5)?,
-                counters_climb: row.int::<i64>(6)? != 0,
-                lane: row.int(11).ok(),
-                departed: row.int::<i64>(7)? != 0,
-                last_session: row.int(8)?,
-                last_hash: row[9].as_str().map(str::to_owned),
+                origin: row.origin(0)?,
+                name: row.text(1)?.to_owned(),
+                slot: row.int(2)?,
+                counters_climb: row.int::<i64>(3)? != 0,
+                lane: row.int(4).ok(),
+                standing: standings.get(row.int::<usize>(5)?).copied().unwrap_or(Standing::Retired),
+                last_session: row.int(6)?,
+                last_hash: row[7].as_str().map(str::to_owned),
+                pruned: row.int(8)?,
+                listed_at: row.int(9)?,
                 last_contact: row[10].as_int(),
             })
-        });
-        Ok(Some(Roster { network: first.int(1)?, now: first.int(2)?, members: members.collect::<Result<_>>()? }))
+        };
+        Ok(Some(Roster {
+            network: first.int(1)?,
+            now: first.int(2)?,
+            retention: Retention { sessions: first.int(3)?, files: first.int(4)?, absent: first.int(5)? },
+            has_mail: first.int::<i64>(6)? > 0,
+            members: self.db.query(SQL.get("members"), &[asker.into()])?.iter().map(member).collect::<Result<_>>()?,
+        }))
     }
 
     pub fn roster(&mut self, asker: Origin) -> Result<Roster> {
-        self.find_roster(asker)?.context("it is not a hub; check its address")
+        self.find_roster(asker)?
+            .context("it is not a hub; check its address, or rebuild a lost hub with `install DB --hub HUB --move`")
     }
 
-    pub fn reports(&mut self) -> Result<Vec<Report>> {
-        let report = |row: &hubcap_engine::Row| {
-            let seen = if row[3].is_null() { Seen::default() } else { codec::from_bytes(row.bytes(3)?)? };
-            Ok(Report { origin: row.origin(0)?, held: row.int(1)?, conflicts: row.int(2)?, seen })
-        };
+    pub fn reports(&mut self) -> Result<HashMap<Origin, Report>> {
+        let report = |row: &Row| Ok((row.origin(0)?, codec::from_bytes(row.bytes(1)?)?));
         self.db.query(SQL.get("reports"), &[])?.iter().map(report).collect()
+    }
+
+    /// The tables that were defined by sessions which may be gone.
+    pub fn published(&mut self) -> Result<Published> {
+        self.db
+            .query(SQL.get("published"), &[])?
+            .first()
+            .map_or(Ok(Published::default()), |row| codec::unpack(row.bytes(0)?))
     }
 
     pub fn missing_tables(&mut self) -> Result<Vec<String>> {
@@ -132,53 +205,84 @@ impl Hub {
             .concat())
     }
 
-    /// Lists a new node, and founds the network if there is none. Returns the node's slot.
-    pub fn register(&mut self, identity: &Identity, counters_climb: bool) -> Result<u32> {
+    /// Makes this the hub of `network`, unless it is a hub already.
+    pub fn found(&mut self, network: i64, retention: Retention) -> Result<Roster> {
         self.db.transact(Transaction::Define, |db| {
             TABLES.iter().try_for_each(|file| store::missing_tables(db, *file)?.iter().try_for_each(|sql| db.run(sql)))
         })?;
-        // A slot or the network's row can be taken between the read and the write, which their keys then refuse.
-        for _ in 0..20 {
-            let roster = self.find_roster(identity.origin)?;
-            if roster.as_ref().is_some_and(|roster| roster.network != identity.network) {
-                bail!("another node has just founded a network here; run this command again to join it");
+        if self.find_roster(Origin(0))?.is_none() {
+            let row = [&[STATE_VERSION.into(), network.into()][..], &retention.values()].concat();
+            match self.db.query(SQL.get("found"), &row) {
+                Err(error) if ErrorKind::of(&error) != ErrorKind::Unique => return Err(error),
+                _ => {}
             }
-            let unfinished = roster.as_ref().map(|roster| roster.vacancy(&identity.name)).transpose()?.flatten();
-            let next =
-                roster.iter().flat_map(|roster| &roster.members).map(|member| member.slot + 1).max().unwrap_or(0);
-            let slot = unfinished.map_or(next, |member| member.slot);
+        }
+        self.roster(Origin(0))
+    }
+
+    /// Lists a node in the place of an unfinished one with its name, or else in a new slot, which is returned.
+    pub fn register(&mut self, member: &Member) -> Result<u32> {
+        // A slot can be taken between the read and the write, which its key then refuses.
+        for _ in 0..20 {
+            let roster = self.roster(Origin(0))?;
+            let unfinished = roster.vacancy(&member.name)?;
+            let slot = unfinished.map_or(roster.next_slot(), |member| member.slot);
             let registered = self.db.transact(Transaction::Write, |db| {
-                if roster.is_none() {
-                    db.query(SQL.get("found"), &[STATE_VERSION.into(), identity.network.into()])?;
-                }
-                if let Some(member) = unfinished {
-                    db.query(SQL.get("forget_unfinished"), &[member.origin.into()])?;
-                }
-                let values = [
-                    identity.origin.into(),
-                    identity.name.as_str().into(),
-                    slot.into(),
-                    counters_climb.into(),
-                    identity.lane.into(),
-                ];
-                db.query(SQL.get("register"), &values)
+                unfinished.iter().try_for_each(|member| {
+                    db.query(SQL.get("forget_unfinished"), &[member.origin.into()]).map(|_| ())
+                })?;
+                list(db, &Member { slot, ..member.clone() })
             });
             match registered {
                 Err(error) if ErrorKind::of(&error) == ErrorKind::Unique => {}
-                registered => return registered.map(|_| slot),
+                registered => return registered.map(|()| slot),
             }
         }
         bail!("too many nodes are joining at once; run this command again")
     }
 
-    pub fn heartbeat(&mut self, origin: Origin, seen: &Seen, counts: &Counts) -> Result<()> {
-        let values = [counts.held.into(), counts.conflicts.into(), codec::to_bytes(seen).into(), origin.into()];
-        self.db.query(&store::in_dialect(&*self.db, SQL.get("heartbeat")), &values).map(|_| ())
+    pub fn heartbeat(&mut self, origin: Origin, report: &Report) -> Result<()> {
+        self.db
+            .query(
+                &store::in_dialect(&*self.db, SQL.get("heartbeat")),
+                &[codec::to_bytes(report).into(), origin.into()],
+            )
+            .map(|_| ())
     }
 
-    pub fn depart(&mut self, origin: Origin) -> Result<()> {
-        self.db.query(SQL.get("depart"), &[origin.into()]).map(|_| ())
+    pub fn set_standing(&mut self, origin: Origin, standing: Standing) -> Result<()> {
+        self.db.query(SQL.get("stand"), &[(standing as i64).into(), origin.into()]).map(|_| ())
     }
+
+    /// Lets the sessions in `floor` go. A rebuilt hub never had them.
+    pub fn raise_floor(&mut self, floor: &Seen, roster: &Roster, published: &Published) -> Result<()> {
+        let (old, heads) = (roster.floor(), roster.heads());
+        self.db.transact(Transaction::Write, |db| {
+            db.query(SQL.get("publish"), &[codec::pack(published)?.into()])?;
+            for last in floor.iter().filter(|last| !old.includes(*last)) {
+                let (number, origin) = (Value::from(last.number), Value::from(last.origin));
+                db.query(SQL.get("raise_floor"), &[number.clone(), origin.clone(), number.clone()])?;
+                if !heads.includes(last) {
+                    db.query(SQL.get("advance"), &[number.clone(), Value::Null, origin, number])?;
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+pub fn list(hub: &mut dyn Database, member: &Member) -> Result<()> {
+    let Member { origin, name, slot, counters_climb, lane, standing, last_contact, .. } = member.clone();
+    let row = [
+        origin.into(),
+        name.into(),
+        slot.into(),
+        counters_climb.into(),
+        lane.into(),
+        (standing as i64).into(),
+        last_contact.into(),
+    ];
+    hub.query(&store::in_dialect(hub, SQL.get("register")), &row).map(|_| ())
 }
 
 /// Announces that the hub has `session` and all before it.

@@ -12,11 +12,6 @@ use itertools::Itertools;
 
 use crate::store::Columns;
 
-/// Reads the log and clears it.
-pub fn drain(db: &mut dyn Database, log: &Log, mut found: impl FnMut(Logged) -> Result<()>) -> Result<()> {
-    db.drain_log(&log.table, &mut |row| log.read(row, &mut found))
-}
-
 /// What has been logged since the last pack.
 pub fn pending(db: &mut dyn Database, log: &Log) -> Result<HashMap<Key, Trail>> {
     let mut trails = HashMap::<Key, Trail>::new();
@@ -73,7 +68,7 @@ pub fn with_entries(db: &mut dyn Database, logs: &[Log]) -> Result<Vec<bool>> {
 
 /// `entries` come from [`Log::entry`].
 pub fn append(db: &mut dyn Database, log: &Log, entries: &[Row]) -> Result<()> {
-    if !entries.is_empty() {
+    for entries in entries.chunks(10_000) {
         let (columns, values) = (log.table.all_columns(), entries.iter().flatten().collect_vec());
         db.write(&[Write {
             table: &log.table,

@@ -10,10 +10,13 @@ use hubcap_capture::{Plan, Replicated, sql_file};
 use hubcap_engine::{Address, Catalogue, Database, Open, Transaction};
 use hubcap_model::{Millis, Origin, Seen, SessionId};
 use hubcap_session::codec::Hash;
+use itertools::Itertools;
 
-use crate::Observer;
+use crate::hub::Member;
+use crate::memo::{Memo, Slot};
 use crate::schema::Schema;
 use crate::store::{self, Columns};
+use crate::{Observer, config};
 
 pub const SQL: SqlFile = sql_file!("common/node.sql");
 
@@ -25,10 +28,15 @@ pub struct Node {
     /// By table.
     pub(crate) states: Vec<State>,
     pub(crate) heads: Heads,
+    pub(crate) memo: Memo,
+    /// The plans in `rpl_captures`, by id, which `schema` is ahead of if the application has altered a table.
+    pub(crate) stored_plans: HashMap<u32, Plan>,
+    /// What this run has done or noticed besides exchanging sessions, for people.
+    pub(crate) news: Vec<String>,
     pub(crate) observer: Rc<dyn Observer>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Identity {
     pub network: i64,
     pub origin: Origin,
@@ -51,12 +59,16 @@ pub struct Identity {
 pub enum State {
     /// The network does not know the table yet. The next pack publishes all its rows.
     Publish,
-    /// The network knows the table. Nothing of it is packed until it has been loaded from the retained sessions.
+    /// The network knows the table. Nothing of it is packed until it has been loaded; see `adoption`.
     Adopt,
     Live,
 }
 
 impl State {
+    pub fn store(self, db: &mut dyn Database, table: &Replicated) -> Result<()> {
+        db.query(SQL.get("capture_state"), &[self.name().into(), table.id.into()]).map(|_| ())
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Publish => "publish",
@@ -74,6 +86,12 @@ pub struct Capture {
 }
 
 impl Capture {
+    pub fn store(db: &mut dyn Database, table: &Replicated, state: State, is_new: bool) -> Result<()> {
+        let mut row = vec![table.name().into(), state.name().into(), serde_json::to_string(&table.plan)?.into()];
+        row.insert(if is_new { 0 } else { 3 }, table.id.into());
+        db.query(SQL.get(if is_new { "add_capture" } else { "replan" }), &row).map(|_| ())
+    }
+
     pub fn read_all(db: &mut dyn Database) -> Result<Vec<Self>> {
         let rows = db.query(SQL.get("captures"), &[])?;
         let capture = |row: &Vec<_>| {
@@ -88,6 +106,32 @@ impl Capture {
 }
 
 impl Identity {
+    /// The time above random bits, so that a tie between two edits goes to the younger node and not by chance.
+    pub fn draw_origin() -> Origin {
+        Origin((chrono::Utc::now().timestamp_millis().rem_euclid(1 << 42) << 21) + rand::random_range(1..1 << 21))
+    }
+
+    pub fn checked_name(typed: &str) -> Result<String> {
+        let name = typed.trim();
+        ensure!(
+            (1..=64).contains(&name.chars().count()) && !name.chars().any(char::is_control),
+            "a node's name has 1 to 64 printable characters; choose another"
+        );
+        Ok(name.to_owned())
+    }
+
+    pub fn member(&self, db: &dyn Database) -> Member {
+        let Self { origin, name, slot, lane, .. } = self.clone();
+        Member { origin, name, slot, lane, counters_climb: db.capabilities().counters_climb, ..Member::default() }
+    }
+
+    /// Stores what a new incarnation changes.
+    pub fn restate(&self, db: &mut dyn Database) -> Result<()> {
+        let archive = self.archive.as_ref().map(|folder| folder.to_string_lossy().into_owned());
+        let row = [self.origin.into(), self.name.as_str().into(), self.slot.into(), self.lane.into(), archive.into()];
+        db.query(SQL.get("reidentify"), &row).map(|_| ())
+    }
+
     /// Also tells `db` its encoding.
     pub fn read(db: &mut dyn Database) -> Result<Option<Self>> {
         if !db.has_table("rpl_node")? {
@@ -115,12 +159,17 @@ impl Identity {
 
 /// `rpl_databases`: the last session packed or applied here, for each origin.
 #[derive(Clone, Default)]
-pub struct Heads(BTreeMap<Origin, Head>);
+pub struct Heads {
+    heads: BTreeMap<Origin, Head>,
+    /// For the nodes that have no session yet.
+    names: Rc<HashMap<Origin, String>>,
+}
 
 #[derive(Clone)]
 pub struct Head {
     pub name: String,
     pub number: u32,
+    /// Zeros if this node began after that session.
     pub hash: Hash,
 }
 
@@ -130,11 +179,15 @@ impl Heads {
             let hash = Hash(hex::FromHex::from_hex(row.text(3)?)?);
             Ok((row.origin(0)?, Head { name: row.text(1)?.to_owned(), number: row.int(2)?, hash }))
         };
-        db.query(SQL.get("databases"), &[])?.iter().map(head).collect::<Result<_>>().map(Self)
+        db.query(SQL.get("databases"), &[])?
+            .iter()
+            .map(head)
+            .collect::<Result<_>>()
+            .map(|heads| Self { heads, ..Self::default() })
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Origin, &Head)> {
-        self.0.iter().map(|(origin, head)| (*origin, head))
+        self.heads.iter().map(|(origin, head)| (*origin, head))
     }
 
     pub fn seen(&self) -> Seen {
@@ -142,25 +195,29 @@ impl Heads {
     }
 
     pub fn last_of(&self, origin: Origin) -> u32 {
-        self.0.get(&origin).map_or(0, |head| head.number)
+        self.heads.get(&origin).map_or(0, |head| head.number)
     }
 
     pub fn hash_of(&self, origin: Origin) -> Hash {
-        self.0.get(&origin).map(|head| head.hash).unwrap_or_default()
+        self.heads.get(&origin).map(|head| head.hash).unwrap_or_default()
     }
 
     pub fn name_of(&self, origin: Origin) -> String {
-        self.0.get(&origin).map_or_else(|| origin.to_string(), |head| head.name.clone())
+        self.heads
+            .get(&origin)
+            .map(|head| &head.name)
+            .or(self.names.get(&origin))
+            .map_or_else(|| origin.to_string(), String::clone)
     }
 
     pub fn set(&mut self, origin: Origin, head: Head) {
-        self.0.insert(origin, head);
+        self.heads.insert(origin, head);
     }
 
     /// Writes the heads that have moved since `stored`.
     pub fn save(&self, db: &mut dyn Database, stored: &Self) -> Result<()> {
         for (origin, head) in self.iter() {
-            let statement = match stored.0.get(&origin) {
+            let statement = match stored.heads.get(&origin) {
                 Some(old) if old.number == head.number => continue,
                 Some(_) => "advance_database",
                 None => "add_database",
@@ -173,9 +230,11 @@ impl Heads {
 }
 
 impl Node {
-    /// Opens an installed database and keeps other runs off it.
+    /// Opens an installed database, keeps other runs off it, and brings its triggers up to date.
     pub fn open(address: &Address, observer: Rc<dyn Observer>) -> Result<Self> {
-        Self::connect(address, observer, true)
+        let mut node = Self::connect(address, observer, true)?;
+        node.check_upgrade().and_then(|()| node.follow_schema()).with_context(|| address.to_string())?;
+        Ok(node)
     }
 
     /// Opens an installed database, to read while other runs go on.
@@ -183,7 +242,7 @@ impl Node {
         Self::connect(address, Rc::new(crate::Unobserved), false)
     }
 
-    fn connect(address: &Address, observer: Rc<dyn Observer>, lock: bool) -> Result<Self> {
+    pub(crate) fn connect(address: &Address, observer: Rc<dyn Observer>, lock: bool) -> Result<Self> {
         let connect = || {
             let mut db = address.open(Open::Existing)?;
             if lock && db.has_table("rpl_node")? {
@@ -194,16 +253,46 @@ impl Node {
         connect().with_context(|| address.to_string())
     }
 
-    pub(crate) fn load(mut db: Box<dyn Database>, address: &Address, observer: Rc<dyn Observer>) -> Result<Self> {
-        let (identity, captures, heads, catalogue) = db.transact(Transaction::Read, |db| {
+    pub(crate) fn load(db: Box<dyn Database>, address: &Address, observer: Rc<dyn Observer>) -> Result<Self> {
+        let mut node = Self {
+            db,
+            address: address.clone(),
+            identity: Identity::default(),
+            schema: Rc::new(Schema::new(Catalogue::default(), Vec::new())),
+            states: Vec::new(),
+            heads: Heads::default(),
+            memo: Memo::default(),
+            stored_plans: HashMap::new(),
+            news: Vec::new(),
+            observer,
+        };
+        node.reload().map(|()| node)
+    }
+
+    pub(crate) fn reload(&mut self) -> Result<()> {
+        let (captures, catalogue);
+        (self.identity, captures, self.heads, self.memo, catalogue) = self.db.transact(Transaction::Read, |db| {
             let identity = Identity::read(db)?.context("it is not a node; run `hubcap install` on it first")?;
-            Ok((identity, Capture::read_all(db)?, Heads::read(db)?, db.catalogue()?))
+            Ok((identity, Capture::read_all(db)?, Heads::read(db)?, Slot::Memo.read(db)?, db.catalogue()?))
         })?;
+        let members = self.memo.members.iter().map(|member| (member.origin, member.name.clone()));
+        self.heads.names = Rc::new(members.chain([(self.identity.origin, self.identity.name.clone())]).collect());
+        let tables = captures.iter().map(|capture| bind(capture, &catalogue)).collect::<Result<_>>()?;
+        self.schema = Rc::new(Schema::new(catalogue, tables));
         let states: HashMap<_, _> = captures.iter().map(|capture| (capture.id, capture.state)).collect();
-        let tables = captures.into_iter().map(|capture| bind(capture, &catalogue)).collect::<Result<_>>()?;
-        let schema = Rc::new(Schema::new(catalogue, tables));
-        let states = schema.tables.iter().map(|table| states[&table.id]).collect();
-        Ok(Self { db, address: address.clone(), identity, schema, states, heads, observer })
+        self.states = self.schema.tables.iter().map(|table| states[&table.id]).collect();
+        self.stored_plans = captures.into_iter().map(|capture| (capture.id, capture.plan)).collect();
+        Ok(())
+    }
+
+    /// The table that a user typed.
+    pub(crate) fn replicated(&self, typed: &str) -> Result<usize> {
+        let found = self.schema.table_named(&config::table_name(&self.schema.catalogue, typed));
+        found.with_context(|| format!("this node does not replicate a table {typed}; `hubcap tables DB` lists them"))
+    }
+
+    pub(crate) fn tables_in(&self, state: State) -> Vec<usize> {
+        self.states.iter().positions(|known| *known == state).collect()
     }
 
     pub fn name(&self) -> &str {
@@ -220,12 +309,10 @@ impl Node {
     }
 }
 
-fn bind(capture: Capture, catalogue: &Catalogue) -> Result<Replicated> {
-    let name = capture.plan.layout.table.clone();
-    let table = catalogue.table(&name).with_context(|| {
-        format!("table {name} is gone; bring it back, or stop replicating it with `hubcap install DB --exclude {name}`")
+fn bind(capture: &Capture, catalogue: &Catalogue) -> Result<Replicated> {
+    let name = &capture.plan.layout.table;
+    let table = catalogue.table(name).with_context(|| {
+        format!("table {name} is gone; bring it back, or stop replicating it with `hubcap tables DB remove {name}`")
     })?;
-    let log = format!("rpl_log_{}", capture.id);
-    ensure!(catalogue.own_table(&log).is_some(), "{log}, the log of table {name}, is gone; run `hubcap install DB`");
-    Replicated::bind(capture.id, capture.plan, table.clone())
+    Replicated::bind(capture.id, capture.plan.follow(table, &[]), table.clone())
 }

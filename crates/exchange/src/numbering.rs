@@ -219,9 +219,38 @@ impl Node {
         Ok(notes)
     }
 
+    /// Takes `count` ids of this node's own for the key of `table`, none of which another node has. `foreign` is the
+    /// highest that one has. Follows [`Node::arrange_ids`].
+    pub(crate) fn take_ids(&mut self, table: usize, count: usize, foreign: i64) -> Result<Vec<i64>> {
+        let replicated = &self.schema.tables[table];
+        let (definition, column) = (&replicated.table, replicated.key[0]);
+        let (db, is_numbered) = (&mut *self.db, definition.columns[column].auto_numbered);
+        let mut first = if is_numbered { db.next_ids(&[(definition, column)])?[0] } else { 1 };
+        let is_shared_out =
+            counters(db, &self.schema).0.iter().any(|counter| (counter.table, counter.column) == (table, column));
+        if db.capabilities().counters_climb || !is_shared_out {
+            first = first
+                .max(rows::highest(db, definition, column, 0..i64::MAX)?.unwrap_or(0).max(foreign).saturating_add(1));
+        }
+        let (step, lane) = self.identity.lane.map_or((1, 0), |lane| (i64::from(STRIDE), i64::from(lane)));
+        first = first.saturating_add((lane - first).rem_euclid(step));
+        let ids = (0..).map(|nth: i64| first.saturating_add(nth * step)).take(count).collect_vec();
+        if let Some(last) = ids.last() {
+            anyhow::ensure!(
+                definition.columns[column].highest_id().is_some_and(|most| *last < most),
+                "the key of {} has no room for {count} more ids; widen it",
+                definition.name
+            );
+            if is_numbered {
+                db.set_next_id(definition, column, last + 1)?;
+            }
+        }
+        Ok(ids)
+    }
+
     /// How long narrow ids last where several nodes leap over each other.
     pub(crate) fn id_lifetimes(&self, roster: &Roster) -> Vec<String> {
-        let climbers = || roster.members.iter().filter(|member| !member.departed && member.counters_climb);
+        let climbers = || roster.members.iter().filter(|member| member.is_active() && member.counters_climb);
         let (counters, _) = counters(&*self.db, &self.schema);
         let is_short = |counter: &&Counter<'_>| {
             counter.most <= u32::MAX.into()

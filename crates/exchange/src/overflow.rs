@@ -7,7 +7,7 @@ use hubcap_model::{Origin, SessionId};
 use hubcap_session::PART_BYTES;
 use itertools::Itertools;
 
-use crate::shelf::{SQL, Shelf, Span};
+use crate::shelf::{SQL, Shelf};
 
 fn place(id: &str) -> Result<SessionId> {
     Ok(SessionId { origin: Origin(u64::from_str_radix(id, 16)?.cast_signed()), number: 0 })
@@ -41,9 +41,7 @@ pub fn insert_rows(
 
 fn split(db: &mut dyn Database, id: &str, mut bytes: Vec<u8>) -> Result<Vec<u8>> {
     if bytes.len() > PART_BYTES {
-        let (place, tail) = (place(id)?, bytes.split_off(PART_BYTES));
-        Shelf::Overflow
-            .write(db, tail.chunks(PART_BYTES).zip(1..).map(|(part, number)| ((place, number), part.to_vec())))?;
+        Shelf::Overflow.write_plain(db, place(id)?, bytes.split_off(PART_BYTES).as_slice())?;
     }
     Ok(bytes)
 }
@@ -51,7 +49,7 @@ fn split(db: &mut dyn Database, id: &str, mut bytes: Vec<u8>) -> Result<Vec<u8>>
 pub fn join(db: &mut dyn Database, id: &str, first: &[u8]) -> Result<Vec<u8>> {
     let mut bytes = first.to_vec();
     if first.len() == PART_BYTES {
-        bytes.extend(Shelf::Overflow.read(db, &[Span::parts(place(id)?, &(1..1 << 20))])?.into_values().flatten());
+        bytes.extend(Shelf::Overflow.read_plain(db, place(id)?)?);
     }
     Ok(bytes)
 }

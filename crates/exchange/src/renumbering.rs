@@ -1,35 +1,59 @@
 //! Gives a row another key, and has every row that refers to it follow.
 
-use anyhow::{Result, ensure};
-use hubcap_engine::{Database, ErrorKind, Filter, Row, Select, Verb, Write};
+use anyhow::{Context, Result, ensure};
+use hubcap_engine::{Database, ErrorKind, Filter, Row, Select, Transaction, Verb, Write};
 use hubcap_model::{Key, Table, Value, find_table};
+use hubcap_session::Header;
 use itertools::Itertools;
 
 use crate::apply::placeholders;
+use crate::node::Node;
 use crate::store::Savepoint;
 
 /// A table's column, and whether a foreign key refers to it in turn.
 type Referrer<'a> = (&'a Table, [usize; 1], bool);
 
-/// `tables` are all of the database's, replicated or not.
-pub fn move_key(
+/// `tables` are all of the database's, replicated or not. Each of `moves` is an old value and a free one.
+pub fn move_keys(
     db: &mut dyn Database,
     tables: &[Table],
     table: &Table,
     column: usize,
-    old: &Value,
-    new: &Value,
+    moves: &[[Value; 2]],
 ) -> Result<()> {
-    let (referrers, values) = (referring_columns(tables, table, column), [old, new]);
-    // Children first, so that a cascade finds nothing left to do.
-    let writes = referrers.iter().rev().map(|referrer| Write { is_cycle: true, ..repointing(referrer, &values) });
-    let savepoint = Savepoint::set(db, "rpl_move")?;
-    match db.write(&writes.collect_vec()) {
-        Err(error) if ErrorKind::of(&error) == ErrorKind::Refused && !db.capabilities().writes_cycles_at_once => {
-            savepoint.end(db, false)?;
-            move_by_copying(db, &referrers, &values)
+    let referrers = referring_columns(tables, table, column);
+    for moves in moves.chunks(1000) {
+        let values = moves.iter().flatten().collect_vec();
+        // Children first, so that a cascade finds nothing left to do.
+        let writes = referrers.iter().rev().map(|referrer| Write { is_cycle: true, ..repointing(referrer, &values) });
+        let savepoint = Savepoint::set(db, "rpl_move")?;
+        match db.write(&writes.collect_vec()) {
+            Err(error) if ErrorKind::of(&error) == ErrorKind::Refused && !db.capabilities().writes_cycles_at_once => {
+                savepoint.end(db, false)?;
+                moves.iter().try_for_each(|moved| move_by_copying(db, &referrers, &moved.each_ref()))?;
+            }
+            written => written.and_then(|_| savepoint.end(db, true))?,
         }
-        written => written.map(|_| ()),
+    }
+    Ok(())
+}
+
+impl Node {
+    /// Moves rows to new ids of this node's own, as the application might, and returns those.
+    pub(crate) fn move_aside(&mut self, table: usize, ids: &[i64], incoming: &[&Header]) -> Result<Vec<i64>> {
+        self.arrange_ids(incoming, false)?;
+        let changes = incoming.iter().flat_map(|session| &session.tables);
+        let blobs = changes
+            .filter(|changes| self.schema.table_named(&changes.layout.table) == Some(table))
+            .flat_map(|changes| &changes.blobs);
+        let foreign = blobs.filter_map(|blob| blob.last.as_int()).max().unwrap_or(0);
+        let fresh = self.take_ids(table, ids.len(), foreign)?;
+        let moves = ids.iter().zip(&fresh).map(|(old, new)| [Value::Int(*old), Value::Int(*new)]).collect_vec();
+        let (tables, replicated) = (&self.schema.catalogue.tables, &self.schema.tables[table]);
+        self.db
+            .transact(Transaction::Edit, |db| move_keys(db, tables, &replicated.table, replicated.key[0], &moves))
+            .with_context(|| format!("cannot renumber {}", replicated.name()))?;
+        Ok(fresh)
     }
 }
 

@@ -85,8 +85,7 @@ impl Node {
         let mut report = SyncReport::default();
         report.packed = self.pack(&mut report.problems)?;
         self.catch_up(&mut report)?;
-        report.counts = self.counts()?;
-        Ok(report)
+        self.sum_up(&mut report).map(|()| report)
     }
 
     /// Gives up a held change on this node alone.

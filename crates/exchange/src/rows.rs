@@ -7,6 +7,7 @@ use hubcap_capture::Replicated;
 use hubcap_capture::sql::quote_table;
 use hubcap_engine::{Database, ErrorKind, Filter, Lock, Row, RowSink, Select};
 use hubcap_model::{Key, Table, Value};
+use hubcap_session::{Sorter, blob};
 use itertools::Itertools;
 
 use crate::node::SQL;
@@ -91,6 +92,65 @@ impl Rows {
     pub fn take(&mut self, at: usize) -> Option<Row> {
         self.get_mut(at).map(|row| row.iter_mut().map(std::mem::take).collect())
     }
+}
+
+/// How many rows to read at once. It grows to a number of cells, and shrinks to stay below a number of bytes.
+pub struct Pace {
+    pub rows: usize,
+    most: usize,
+}
+
+impl Pace {
+    const CELLS: usize = 1 << 15;
+    const BYTES: usize = 8 << 20;
+
+    pub fn of(table: &Replicated) -> Self {
+        Self { rows: 64, most: (Self::CELLS / (table.fields.len() + 1)).clamp(1, blob::MAX_ROWS) }
+    }
+
+    /// `None` if the rows are too large together. Fewer are then to be asked for.
+    pub fn fetch(
+        &mut self,
+        db: &mut dyn Database,
+        table: &Replicated,
+        keys: &[&Key],
+        fields: &[usize],
+    ) -> Result<Option<Rows>> {
+        let max_bytes = if keys.len() == 1 { usize::MAX } else { Self::BYTES };
+        let rows = Rows::fetch(db, table, keys, fields, Lock::None, max_bytes)?;
+        self.rows = (Self::BYTES / 2 / (rows.bytes / keys.len() + 1)).clamp(1, self.most.min(keys.len() * 16));
+        Ok((rows.bytes <= max_bytes).then_some(rows))
+    }
+}
+
+/// The keys of `table` that pass `test`, in order. Rows with NULL in their key stay local.
+pub fn sorted_keys(
+    db: &mut dyn Database,
+    table: &Replicated,
+    test: &dyn Fn(&Key) -> bool,
+) -> Result<impl Iterator<Item = Result<Key>> + use<>> {
+    let mut sorter = Sorter::default();
+    for_each_key(db, table, |key| if !key.has_null() && test(&key) { sorter.push(key, ()) } else { Ok(()) })?;
+    Ok(sorter.finish().map_ok(|(key, ())| key))
+}
+
+/// The rows in which any of `fields` is not blank, each with those that are not.
+pub fn for_each_filled(
+    db: &mut dyn Database,
+    table: &Replicated,
+    fields: &[usize],
+    mut found: impl FnMut(Key, &[usize]) -> Result<()>,
+) -> Result<()> {
+    if fields.is_empty() {
+        return Ok(());
+    }
+    let columns = table.key.iter().copied().chain(fields.iter().map(|field| table.fields[*field])).collect_vec();
+    db.select(&Select::all(&table.table, &columns), &mut |row| {
+        let (key, values) = row.split_at_mut(table.key.len());
+        let filled = fields.iter().zip(&*values).filter(|(field, value)| !table.field(**field).is_blank(value));
+        let (key, filled) = (Key::take(key), filled.map(|(field, _)| *field).collect_vec());
+        if filled.is_empty() || key.has_null() { Ok(()) } else { found(key, &filled) }
+    })
 }
 
 /// A tuple that the server refuses to compare matches no row.

@@ -96,6 +96,10 @@ impl Schema {
         self.by_name.get(name).or_else(|| self.by_name.get(&self.catalogue.table(name)?.name)).copied()
     }
 
+    pub fn table_with_id(&self, id: u32) -> Option<usize> {
+        self.tables.iter().position(|table| table.id == id)
+    }
+
     pub fn parents_of(&self, table: usize) -> impl Iterator<Item = &Link> {
         self.links.iter().filter(move |link| link.child == table)
     }

@@ -1,39 +1,44 @@
-//! `rpl_blob`, on a node or a hub, and carrying sessions from one to the other.
+//! `rpl_blob`, on a node or a hub.
 
 use std::collections::{BTreeMap, HashSet};
+use std::io::Read;
 use std::ops::{Range, RangeInclusive};
 use std::rc::Rc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use hubcap_capture::sql::SqlFile;
 use hubcap_capture::sql_file;
-use hubcap_engine::{Database, DbError, ErrorKind, Row, Transaction};
+use hubcap_engine::{Database, Row};
 use hubcap_model::{Origin, Seen, SessionId, Value};
 use hubcap_session::codec::Hash;
 use hubcap_session::{HEADER_PART, Header, PART_BYTES};
 use itertools::Itertools;
 
 use crate::store::{self, Columns};
-use crate::{Observer, Tally};
 
 pub const SQL: SqlFile = sql_file!("common/shelf.sql");
 
-const LAST: u32 = i32::MAX.cast_unsigned();
+pub const LAST: u32 = i32::MAX.cast_unsigned();
 const SPANS_PER_QUERY: usize = 200;
-const SESSIONS_PER_ROUND: u32 = 5000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shelf {
+    /// A node's sessions and letters.
     Retained,
-    Hub,
+    /// Every node's uploads are read, and this node's are written and removed.
+    Hub(Origin),
     /// The tails of held rows and conflicts that are too large for one statement; see `overflow`.
     Overflow,
+    /// The log entries behind the sessions that the hub does not have yet; see `entries`.
+    Entries,
+    /// See `memo`.
+    Memos,
 }
 
 pub struct Span {
-    origin: Origin,
-    sessions: RangeInclusive<u32>,
-    parts: RangeInclusive<u32>,
+    pub origin: Origin,
+    pub sessions: RangeInclusive<u32>,
+    pub parts: RangeInclusive<u32>,
 }
 
 impl Span {
@@ -49,18 +54,28 @@ impl Span {
         Self::parts(session, &(HEADER_PART..HEADER_PART + 1))
     }
 
+    /// Every part of some sessions.
+    pub fn whole(origin: Origin, sessions: RangeInclusive<u32>) -> Self {
+        Self { origin, sessions, parts: HEADER_PART..=LAST }
+    }
+
+    pub fn of(session: SessionId) -> Self {
+        Self::whole(session.origin, session.number..=session.number)
+    }
+
     /// The headers of the sessions that `until` includes and `after` does not.
     pub fn headers_between(after: &Seen, until: &Seen) -> Vec<Self> {
         let newer = until.iter().filter(|last| !after.includes(*last));
         newer.map(|last| Self::headers(last.origin, after.last_of(last.origin) + 1..=last.number)).collect()
     }
 
-    fn headers(origin: Origin, sessions: RangeInclusive<u32>) -> Self {
+    pub fn headers(origin: Origin, sessions: RangeInclusive<u32>) -> Self {
         Self { origin, sessions, parts: HEADER_PART..=HEADER_PART }
     }
 }
 
-pub type Parts = BTreeMap<(SessionId, u32), Vec<u8>>;
+/// The copies of each part. They may differ, and only a header tells which is right.
+pub type Parts = BTreeMap<(SessionId, u32), Vec<Vec<u8>>>;
 
 /// A session's header with its hash.
 pub struct Sealed {
@@ -69,21 +84,26 @@ pub struct Sealed {
 }
 
 impl Shelf {
-    fn holder(self, origin: Origin) -> Value {
+    pub fn holder(self) -> i64 {
         match self {
-            Self::Retained => Value::Int(0),
-            Self::Hub => origin.into(),
-            Self::Overflow => Value::Int(-1),
+            Self::Hub(uploader) => uploader.0,
+            Self::Retained => 0,
+            Self::Overflow => -1,
+            Self::Entries => -2,
+            Self::Memos => -3,
         }
     }
 
     fn query(self, db: &mut dyn Database, statement: &str, spans: &[Span]) -> Result<Vec<((SessionId, u32), Row)>> {
+        let is_shared = matches!(self, Self::Hub(_)) && statement != "remove";
+        let holder = if is_shared { "holder > 0".to_owned() } else { format!("holder = {}", self.holder()) };
         let mut found = Vec::new();
         for spans in spans.chunks(SPANS_PER_QUERY) {
-            let sql = SQL.fill(statement, &[("spans", &vec![SQL.get("span"); spans.len()].join(" OR "))]);
+            let sql = SQL
+                .fill(statement, &[("holder", &holder), ("spans", &vec![SQL.get("span"); spans.len()].join(" OR "))]);
             let parameters = spans.iter().flat_map(|Span { origin, sessions, parts }| {
                 let bounds = [sessions.start(), sessions.end(), parts.start(), parts.end()];
-                [self.holder(*origin), (*origin).into()].into_iter().chain(bounds.map(|bound| Value::from(*bound)))
+                std::iter::once((*origin).into()).chain(bounds.map(|bound| Value::from(*bound)))
             });
             for row in db.query(&sql, &parameters.collect_vec())? {
                 found.push(((SessionId { origin: row.origin(0)?, number: row.int(1)? }, row.int(2)?), row));
@@ -93,15 +113,18 @@ impl Shelf {
     }
 
     pub fn read(self, db: &mut dyn Database, spans: &[Span]) -> Result<Parts> {
-        let bytes = |mut row: Row| match row.pop() {
-            Some(Value::Blob(bytes) | Value::Text(bytes)) => bytes.into_vec(),
-            _ => Vec::new(),
-        };
-        Ok(self.query(db, "read", spans)?.into_iter().map(|(place, row)| (place, bytes(row))).collect())
+        let mut parts = Parts::new();
+        for (place, mut row) in self.query(db, "read", spans)? {
+            if let Some(Value::Blob(bytes) | Value::Text(bytes)) = row.pop() {
+                parts.entry(place).or_default().push(bytes.into_vec());
+            }
+        }
+        Ok(parts)
     }
 
-    pub fn list(self, db: &mut dyn Database, spans: &[Span]) -> Result<HashSet<(SessionId, u32)>> {
-        Ok(self.query(db, "list", spans)?.into_iter().map(|(place, _)| place).collect())
+    /// Each part that is there, with its [`tag`].
+    pub fn list(self, db: &mut dyn Database, spans: &[Span]) -> Result<HashSet<(SessionId, u32, i64)>> {
+        self.query(db, "list", spans)?.into_iter().map(|((id, part), row)| Ok((id, part, row.int(3)?))).collect()
     }
 
     pub fn write(
@@ -110,16 +133,58 @@ impl Shelf {
         parts: impl IntoIterator<Item = ((SessionId, u32), Vec<u8>)>,
     ) -> Result<()> {
         let rows = parts.into_iter().map(|((session, part), bytes)| {
-            vec![self.holder(session.origin), session.origin.into(), session.number.into(), part.into(), bytes.into()]
+            let tag = if part == HEADER_PART { 0 } else { tag(Hash::of(&bytes)) };
+            vec![
+                session.origin.into(),
+                session.number.into(),
+                part.into(),
+                self.holder().into(),
+                tag.into(),
+                bytes.into(),
+            ]
         });
         store::insert_rows(db, SQL.get("write"), rows)
     }
 
+    pub fn remove(self, db: &mut dyn Database, spans: &[Span]) -> Result<()> {
+        self.query(db, "remove", spans).map(|_| ())
+    }
+
+    /// Stores bytes that no header describes, in as many parts as they need.
+    pub fn write_plain(self, db: &mut dyn Database, place: SessionId, mut source: impl Read) -> Result<()> {
+        for number in 1.. {
+            let mut part = Vec::new();
+            if source.by_ref().take(PART_BYTES as u64).read_to_end(&mut part)? == 0 {
+                break;
+            }
+            self.write(db, [((place, number), part)])?;
+        }
+        Ok(())
+    }
+
+    pub fn read_plain(self, db: &mut dyn Database, place: SessionId) -> Result<Vec<u8>> {
+        Ok(self.read(db, &[Span::of(place)])?.into_values().flatten().concat())
+    }
+
+    /// The ids of the letters that this holder has anything of.
+    pub fn letters(self, db: &mut dyn Database) -> Result<Vec<Origin>> {
+        db.query(SQL.get("letters"), &[self.holder().into()])?.iter().map(|row| row.origin(0)).collect()
+    }
+
+    /// Some parts of a session, checked and joined.
+    pub fn blob(self, db: &mut dyn Database, header: &Header, parts: &Range<u32>) -> Result<Vec<u8>> {
+        take_blob(&mut self.read(db, &[Span::parts(header.id, parts)])?, header, parts)
+    }
+
+    pub fn header(self, db: &mut dyn Database, session: SessionId) -> Result<Option<Sealed>> {
+        Ok(self.sealed(db, &[Span::header(session)])?.pop())
+    }
+
     /// In an order in which each session follows all that it has seen.
     pub fn sealed(self, db: &mut dyn Database, spans: &[Span]) -> Result<Vec<Sealed>> {
-        let sealed = self.read(db, spans)?.into_iter().map(|((id, _), bytes)| {
-            let header = Header::decode(&bytes)
-                .with_context(|| format!("session {} of {} in rpl_blob", id.number, id.origin))?;
+        let sealed = self.read(db, spans)?.into_iter().map(|((id, _), copies)| {
+            let (header, bytes) =
+                sound_header(copies).with_context(|| format!("session {} of {} in rpl_blob", id.number, id.origin))?;
             Ok(Sealed { header: Rc::new(header), hash: Header::hash_of(&bytes) })
         });
         let mut sealed = sealed.collect::<Result<Vec<_>>>()?;
@@ -132,12 +197,26 @@ impl Shelf {
     }
 }
 
+pub fn tag(hash: Hash) -> i64 {
+    i64::from_le_bytes(hash.0.first_chunk().copied().unwrap_or_default())
+}
+
+/// The first of `copies` that decodes, and its bytes.
+pub fn sound_header(copies: Vec<Vec<u8>>) -> Result<(Header, Vec<u8>)> {
+    let decoded = copies.into_iter().map(|bytes| Ok((Header::decode(&bytes)?, bytes)));
+    decoded.find_or_last(Result::is_ok).context("its header is missing")?
+}
+
+pub fn sound_part(copies: Vec<Vec<u8>>, header: &Header, number: u32) -> Result<Vec<u8>> {
+    let checked = copies.into_iter().map(|bytes| header.check_part(number, &bytes).map(|()| bytes));
+    checked.find_or_last(Result::is_ok).with_context(|| format!("part {number} is missing"))?
+}
+
 /// Takes a blob out of `parts`, checked and joined.
 pub fn take_blob(parts: &mut Parts, header: &Header, numbers: &Range<u32>) -> Result<Vec<u8>> {
-    let checked = numbers.clone().map(|number| {
-        let bytes = parts.remove(&(header.id, number)).with_context(|| format!("part {number} is missing"))?;
-        header.check_part(number, &bytes).map(|()| bytes)
-    });
+    let checked = numbers
+        .clone()
+        .map(|number| sound_part(parts.remove(&(header.id, number)).unwrap_or_default(), header, number));
     let pieces = checked.collect::<Result<Vec<_>>>();
     Ok(pieces
         .with_context(|| format!("session {} of {} is damaged", header.id.number, header.node))?
@@ -154,158 +233,4 @@ pub fn unapplied(db: &mut dyn Database, applied: &Seen) -> Result<Vec<Sealed>> {
         previous = origin;
     }
     Shelf::Retained.sealed(db, &spans)
-}
-
-/// Copies sessions, a megabyte to a transaction, so that a broken link costs at most that.
-pub struct Transfer<'a> {
-    pub from: (&'a mut dyn Database, Shelf),
-    pub to: (&'a mut dyn Database, Shelf),
-    pub network: i64,
-    pub observer: &'a dyn Observer,
-    /// Where damaged sessions are reported. Nothing of their origin is copied beyond them.
-    pub problems: &'a mut Vec<String>,
-}
-
-/// A part that the target lacks. A session's header comes after its other parts.
-struct Lacking<'a> {
-    header: &'a Header,
-    part: u32,
-    bytes: usize,
-}
-
-impl Transfer<'_> {
-    /// Copies what `until` includes and `after` does not, and moves `after` on. `name_of` names an origin in messages.
-    pub fn run(&mut self, after: &mut Seen, until: &Seen, name_of: &dyn Fn(Origin) -> String) -> Result<Tally> {
-        let (mut tally, mut done, mut stopped) = (Tally::default(), after.clone(), HashSet::new());
-        loop {
-            let page = |last: SessionId| SessionId {
-                number: last.number.min(done.last_of(last.origin) + SESSIONS_PER_ROUND),
-                ..last
-            };
-            let round: Seen = until.iter().filter(|last| !stopped.contains(&last.origin)).map(page).collect();
-            let spans = Span::headers_between(&done, &round);
-            if spans.is_empty() {
-                return Ok(tally);
-            }
-            let mut encoded = self.from.1.read(self.from.0, &spans)?;
-            let mut damaged = Vec::new();
-            let mut headers = Vec::new();
-            for id in spans
-                .iter()
-                .flat_map(|span| span.sessions.clone().map(|number| SessionId { origin: span.origin, number }))
-            {
-                if !stopped.contains(&id.origin) {
-                    match self.decode(id, &encoded) {
-                        Ok(header) => headers.push(header),
-                        Err(error) => damaged.extend(stopped.insert(id.origin).then_some((id, error))),
-                    }
-                }
-            }
-            let whole = spans.into_iter().map(|span| Span { parts: HEADER_PART..=LAST, ..span }).collect_vec();
-            let present = self.to.1.list(self.to.0, &whole)?;
-            let lacking = headers.iter().flat_map(|header| {
-                let parts = header.numbered_parts().map(|(part, listed)| (part, listed.bytes));
-                let parts = parts.chain([(HEADER_PART, encoded[&(header.id, HEADER_PART)].len())]);
-                parts.map(move |(part, bytes)| Lacking { header, part, bytes })
-            });
-            let lacking = lacking.filter(|lacking| !present.contains(&(lacking.header.id, lacking.part))).collect_vec();
-            self.copy(&lacking, &mut encoded, &mut tally, &mut damaged)?;
-            for (id, error) in damaged {
-                stopped.insert(id.origin);
-                self.problems.push(format!(
-                    "session {} of {} is damaged in rpl_blob{}: {error:#}; `hubcap replay` its archive file instead",
-                    id.number,
-                    name_of(id.origin),
-                    if self.from.1 == Shelf::Hub { " on the hub" } else { "" },
-                ));
-            }
-            round.iter().for_each(|last| done.advance(last));
-            round.iter().filter(|last| !stopped.contains(&last.origin)).for_each(|last| after.advance(last));
-        }
-    }
-
-    fn decode(&self, id: SessionId, encoded: &Parts) -> Result<Header> {
-        let header = Header::decode(encoded.get(&(id, HEADER_PART)).context("its header is missing")?)?;
-        ensure!(header.id == id && header.network == self.network, "another session stands in its place");
-        Ok(header)
-    }
-
-    fn copy(
-        &mut self,
-        lacking: &[Lacking<'_>],
-        encoded: &mut Parts,
-        tally: &mut Tally,
-        damaged: &mut Vec<(SessionId, anyhow::Error)>,
-    ) -> Result<()> {
-        let is_upload = self.to.1 == Shelf::Hub;
-        let points = if is_upload {
-            ["upload.before_commit", "upload.after_commit"]
-        } else {
-            ["download.before_commit", "download.after_commit"]
-        };
-        self.observer
-            .start(if is_upload { "uploading" } else { "downloading" }, lacking.iter().map(|part| part.bytes).sum());
-        let mut rest = lacking;
-        while !rest.is_empty() {
-            let mut bytes = 0;
-            let fitting = rest.iter().take_while(|part| {
-                bytes += part.bytes;
-                bytes <= PART_BYTES
-            });
-            let batch = rest.split_off(..fitting.count().max(1)).unwrap_or_default();
-            let mut read = self.from.1.read(self.from.0, &spans_of(batch))?;
-            let (mut parts, mut completed) = (Vec::new(), BTreeMap::new());
-            for &Lacking { header, part, bytes } in batch {
-                if damaged.iter().any(|(id, _)| id.origin == header.id.origin && id.number <= header.id.number) {
-                    continue;
-                }
-                let source = if part == HEADER_PART { &mut *encoded } else { &mut read };
-                let data = source.remove(&(header.id, part)).unwrap_or_default();
-                if part == HEADER_PART {
-                    completed.insert(header.id.origin, (header.id, Header::hash_of(&data)));
-                    tally.sessions += 1;
-                    tally.rows += header.rows();
-                } else if let Err(error) = header.check_part(part, &data) {
-                    damaged.push((header.id, error));
-                    continue;
-                }
-                tally.bytes += bytes;
-                parts.push(((header.id, part), data));
-            }
-            let (shelf, observer) = (self.to.1, self.observer);
-            self.to.0.transact(Transaction::Write, |db| {
-                shelf.write(db, parts).map_err(|error| match ErrorKind::of(&error) {
-                    ErrorKind::Unique => {
-                        DbError::new(ErrorKind::Busy, "another node is uploading the same session").into()
-                    }
-                    _ => error,
-                })?;
-                for (session, hash) in completed.into_values().filter(|_| is_upload) {
-                    crate::hub::advance(db, session, hash)?;
-                }
-                observer.reached(points[0])
-            })?;
-            observer.reached(points[1])?;
-            observer.advance(batch.iter().map(|part| part.bytes).sum());
-        }
-        Ok(())
-    }
-}
-
-/// Whole sessions in a row share a span, so that many small ones take one query.
-fn spans_of(batch: &[Lacking<'_>]) -> Vec<Span> {
-    let spans = batch.chunk_by(|a, b| a.header.id == b.header.id).filter_map(|lacking| {
-        let (first, last) =
-            lacking.iter().map(|part| part.part).filter(|part| *part != HEADER_PART).minmax().into_option()?;
-        let is_to_the_end = last as usize == lacking[0].header.parts.len();
-        Some(Span { parts: first..=if is_to_the_end { LAST } else { last }, ..Span::header(lacking[0].header.id) })
-    });
-    let joined = spans.coalesce(|a, b| {
-        if a.origin == b.origin && a.parts == b.parts && a.sessions.end() + 1 == *b.sessions.start() {
-            Ok(Span { sessions: *a.sessions.start()..=*b.sessions.end(), ..a })
-        } else {
-            Err((a, b))
-        }
-    });
-    joined.collect()
 }

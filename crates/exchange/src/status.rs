@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use hubcap_engine::{Address, Open};
 use hubcap_model::{Millis, Origin, Seen};
 
-use crate::hub::Hub;
+use crate::hub::{Hub, Member, Standing};
 use crate::node::{Identity, Node, SQL};
 use crate::rows;
 use crate::store::{self, Columns};
@@ -23,6 +23,8 @@ pub struct Status {
     pub not_uploaded: usize,
     pub nodes: Vec<NodeStatus>,
     pub problems: Vec<String>,
+    /// Pauses, and what waits for a peer or for a decision.
+    pub notes: Vec<String>,
     /// Why the hub could not be asked. `nodes` then has only what this node knows.
     pub failure: Option<anyhow::Error>,
 }
@@ -35,6 +37,8 @@ pub struct NodeStatus {
     pub departed: bool,
     pub last_contact: Option<Millis>,
     pub is_silent: bool,
+    /// No other node has lacked sessions for as long.
+    pub holds_pruning_back: bool,
     pub sessions: u32,
     /// Sessions on the hub that the node has not applied.
     pub backlog: Option<u64>,
@@ -61,26 +65,36 @@ impl Status {
     /// `here` is the node that asks, with what it has applied.
     fn ask(&mut self, hub: &mut Hub, here: Option<(&Identity, &Seen)>) -> Result<()> {
         let (roster, reports) = (hub.roster(Origin(0))?, hub.reports()?);
-        here.map(|(identity, _)| roster.member(identity)).transpose()?;
+        here.map_or(Ok(()), |(identity, _)| roster.check_network(identity))?;
         let heads = roster.heads();
         self.now = roster.now;
-        let nodes = roster.members.iter().map(|member| {
-            let report = reports.iter().find(|report| report.origin == member.origin);
+        let is_behind = |member: &&Member| {
+            reports.get(&member.origin).is_none_or(|report| report.is_loading || !report.seen.covers(&heads))
+        };
+        let slowest = roster
+            .members
+            .iter()
+            .filter(|member| member.is_active())
+            .filter(is_behind)
+            .min_by_key(|member| member.last_contact);
+        let nodes = roster.members.iter().filter(|member| member.standing != Standing::Superseded).map(|member| {
+            let (report, departed) = (reports.get(&member.origin), !member.is_active());
             let own = here.filter(|(identity, _)| identity.origin == member.origin);
-            let seen = own.map(|(_, seen)| seen).or(report.map(|report| &report.seen)).filter(|_| !member.departed);
+            let seen = own.map(|(_, seen)| seen).or(report.map(|report| &report.seen)).filter(|_| !departed);
             let others = || heads.iter().filter(|last| last.origin != member.origin);
             NodeStatus {
                 name: member.name.clone(),
                 is_this: own.is_some(),
-                departed: member.departed,
+                departed,
+                holds_pruning_back: slowest.is_some_and(|slowest| slowest.origin == member.origin),
                 last_contact: member.last_contact,
-                is_silent: !member.departed && member.last_contact.is_some_and(|last| roster.now - last > SILENCE),
+                is_silent: !departed && member.last_contact.is_some_and(|last| roster.now - last > SILENCE),
                 sessions: member.last_session,
                 backlog: seen.map(|seen| {
                     others().map(|last| u64::from(last.number.saturating_sub(seen.last_of(last.origin)))).sum()
                 }),
-                held: report.map(|report| report.held).filter(|_| !member.departed),
-                conflicts: report.map(|report| report.conflicts).filter(|_| !member.departed),
+                held: report.map(|report| report.held).filter(|_| !departed),
+                conflicts: report.map(|report| report.conflicts).filter(|_| !departed),
             }
         });
         self.nodes = nodes.collect();
@@ -94,9 +108,16 @@ impl Node {
             node: Some(self.identity.name.clone()),
             hub: self.identity.hub.clone(),
             now: store::now(&mut *self.db)? + self.identity.clock_offset,
-            unpacked: self.schema.logs.iter().map(|log| rows::count(&mut *self.db, &log.table)).sum::<Result<_>>()?,
+            unpacked: self
+                .schema
+                .logs
+                .iter()
+                .filter(|log| self.schema.catalogue.own_table(&log.table.name).is_some())
+                .map(|log| rows::count(&mut *self.db, &log.table))
+                .sum::<Result<_>>()?,
             not_uploaded: store::one_row(&mut *self.db, SQL.get("not_uploaded"), &[])?.int(0)?,
-            problems: [self.drift(), self.id_warnings()?].concat(),
+            problems: [self.drift(), self.unverified(), self.id_warnings()?].concat(),
+            notes: [self.waiting()?, self.notes()].concat(),
             ..Status::default()
         };
         let here = (&self.identity, &self.heads.seen());

@@ -1,18 +1,20 @@
 //! One run: pack, archive, upload, download, apply.
 
 use std::ops::AddAssign;
+use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use hubcap_engine::{Address, DbError, ErrorKind, Open, Transaction};
 use hubcap_model::{Millis, SessionId};
 use itertools::Itertools;
 
 use crate::apply::Applied;
 use crate::conflicts;
-use crate::hub::{Hub, Roster};
-use crate::node::{Node, SQL};
-use crate::shelf::{Shelf, Span, Transfer};
+use crate::hub::{Hub, Report, Roster};
+use crate::node::{Node, SQL, State};
+use crate::shelf::{Shelf, Span};
 use crate::store::{self, Columns};
+use crate::transfer::Transfer;
 
 /// Clocks that differ by less than this are left alone: the link's delay is in the measurement too.
 const CLOCK_TOLERANCE: Millis = 2000;
@@ -74,47 +76,83 @@ pub struct SyncReport {
     pub problems: Vec<String>,
     /// The sessions that others wait for, for people.
     pub missing: Vec<String>,
+    /// What else was done or noticed, and what waits for a peer, for people.
+    pub news: Vec<String>,
+    pub waiting: Vec<String>,
     /// What went wrong with the hub or the archive. The rest of the run was done all the same.
     pub failure: Option<anyhow::Error>,
 }
 
 impl Node {
     pub fn sync(&mut self, options: &SyncOptions) -> Result<SyncReport> {
-        let mut report = SyncReport { problems: self.refresh_triggers()?, ..SyncReport::default() };
+        let (mut report, began) = (SyncReport::default(), Instant::now());
         self.arrange_ids(&[], false)?;
         report.packed = self.pack(&mut report.problems)?;
-        let archived = self.archive();
-        let mut hub = None;
-        if !options.offline {
-            let exchanged = self.connect_hub(options.hub.as_ref()).and_then(|mut connected| {
-                let roster = self.exchange(&mut connected, &mut report).with_context(|| connected.context())?;
-                Ok((connected, roster))
-            });
-            hub = exchanged.map_err(|error| report.failure = Some(error)).ok();
-            self.catch_up(&mut report)?;
-        }
-        report.counts = self.counts()?;
-        let archived = archived.and_then(|_| self.archive());
+        let mut archived = self.archive();
         let mut uploaded = None;
-        if let Some((mut hub, mut roster)) = hub {
-            let finished = self.upload(&mut hub, &mut roster, &mut report).and_then(|()| {
-                uploaded = Some(roster.heads().last_of(self.identity.origin));
-                hub.heartbeat(self.identity.origin, &self.heads.seen(), &report.counts)
+        if !options.offline {
+            let origin = self.identity.origin;
+            let exchanged = self.connect_hub(options.hub.as_ref()).and_then(|mut hub| {
+                let (roster, began_at) = self.exchange(&mut hub, began, &mut report).with_context(|| hub.context())?;
+                Ok((hub, roster, began_at))
             });
-            report.failure = finished.with_context(|| hub.context()).err();
+            let hub = exchanged.map_err(|error| report.failure = Some(error)).ok();
+            if origin != self.identity.origin {
+                archived = archived.map(|_| None);
+            }
+            if self.memo.recovery.is_none() || hub.is_some() {
+                self.catch_up(&mut report)?;
+                self.take_offers(&mut report)?;
+            }
+            if let Some((mut hub, mut roster, began_at)) = hub {
+                report.failure =
+                    self.report_back(&mut hub, &mut roster, began_at, &mut report).with_context(|| hub.context()).err();
+                uploaded = Some(roster.heads().last_of(self.identity.origin));
+            }
+        }
+        if report.packed.sessions > 0 {
+            archived = archived.and_then(|_| self.archive());
         }
         self.mark_delivered(
             archived.as_ref().ok().copied().flatten(),
             uploaded.filter(|_| report.uploaded.sessions > 0 || report.packed.sessions > 0),
         )?;
         report.failure = archived.err().or(report.failure);
-        report.problems = report.problems.into_iter().unique().collect();
-        Ok(report)
+        self.sum_up(&mut report).map(|()| report)
+    }
+
+    /// All that needs the hub once this node has caught up.
+    fn report_back(
+        &mut self,
+        hub: &mut Hub,
+        roster: &mut Roster,
+        began_at: Millis,
+        report: &mut SyncReport,
+    ) -> Result<()> {
+        self.correspond(hub, roster, report)?;
+        self.upload(hub, roster, report)?;
+        let Counts { held, conflicts, .. } = self.counts()?;
+        let is_loading = self.states.contains(&State::Adopt) || self.memo.recovery.is_some();
+        hub.heartbeat(
+            self.identity.origin,
+            &Report { held, conflicts, seen: self.heads.seen(), is_loading, began_at },
+        )?;
+        self.prune(hub, roster)
+    }
+
+    /// Adds what is left to do.
+    pub(crate) fn sum_up(&mut self, report: &mut SyncReport) -> Result<()> {
+        report.counts = self.counts()?;
+        report.problems = std::mem::take(&mut report.problems).into_iter().chain(self.unverified()).unique().collect();
+        report.waiting = self.waiting()?;
+        report.news = std::mem::take(&mut self.news).into_iter().unique().collect();
+        Ok(())
     }
 
     /// Applies what is stored. Local edits that got in the way are packed, and the rows that waited for that applied.
     pub(crate) fn catch_up(&mut self, report: &mut SyncReport) -> Result<()> {
         for _ in 0..2 {
+            let was_recovering = self.memo.recovery.is_some();
             let Applied { tally, packed, new_conflicts, missing, names } = self.apply(&mut report.problems)?;
             report.applied += tally;
             report.packed += packed;
@@ -129,7 +167,7 @@ impl Node {
             };
             report.missing = missing.into_iter().map(describe).collect();
             let counts = self.counts()?;
-            if counts.busy + counts.unsent_notes > 0 {
+            if counts.busy + counts.unsent_notes > 0 || (was_recovering && self.memo.recovery.is_none()) {
                 report.packed += self.pack(&mut report.problems)?;
             }
             if counts.busy == 0 {
@@ -157,45 +195,24 @@ impl Node {
         })
     }
 
-    fn exchange(&mut self, hub: &mut Hub, report: &mut SyncReport) -> Result<Roster> {
-        let mut roster = hub.roster(self.identity.origin)?;
-        self.check_standing(&roster)?;
+    /// Also returns the hub's time at `began`.
+    fn exchange(&mut self, hub: &mut Hub, began: Instant, report: &mut SyncReport) -> Result<(Roster, Millis)> {
+        let mut roster = self.take_stand(hub, report)?;
+        let began_at = roster.now - Millis::try_from(began.elapsed().as_millis())?;
         self.note_contact(&roster)?;
-        if roster.members.iter().any(|member| member.counters_climb && member.lane.is_none() && !member.departed) {
+        if roster.members.iter().any(|member| member.counters_climb && member.lane.is_none() && member.is_active()) {
             self.keep_to_blocks()?;
         }
         self.upload(hub, &mut roster, report)?;
         let mut transfer = Transfer {
-            from: (&mut *hub.db, Shelf::Hub),
+            from: (&mut *hub.db, Shelf::Hub(self.identity.origin)),
             to: (&mut *self.db, Shelf::Retained),
             network: self.identity.network,
             observer: &*self.observer,
             problems: &mut report.problems,
         };
-        let name_of = |origin| {
-            roster
-                .members
-                .iter()
-                .find(|member| member.origin == origin)
-                .map_or(String::new(), |member| member.name.clone())
-        };
-        report.downloaded += transfer.run(&mut self.heads.seen(), &roster.heads(), &name_of)?;
-        Ok(roster)
-    }
-
-    /// The same session number with another hash is never taken for a duplicate.
-    pub(crate) fn check_standing(&mut self, roster: &Roster) -> Result<()> {
-        let member = roster.member(&self.identity)?;
-        let last = SessionId { origin: member.origin, number: member.last_session };
-        let ours = Shelf::Retained.sealed(&mut *self.db, &[Span::header(last)])?.pop();
-        ensure!(
-            ours.map(|sealed| sealed.hash.to_string()) == member.last_hash,
-            "it has a session {} of {} that this database did not pack, so this is a copy or an old backup of that node. \
-             Nothing was exchanged; keep this database, and install a new one under another name",
-            last.number,
-            member.name
-        );
-        Ok(())
+        report.downloaded += transfer.run(&mut self.heads.seen(), &roster.heads(), &|origin| roster.name_of(origin))?;
+        self.recover(hub, &roster, report).map(|()| (roster, began_at))
     }
 
     fn note_contact(&mut self, roster: &Roster) -> Result<()> {
@@ -217,9 +234,11 @@ impl Node {
             .members
             .iter()
             .map(|member| SessionId { origin: member.origin, number: self.heads.last_of(member.origin) });
+        let forwarded = here.clone().filter(|last| last.origin != self.identity.origin && !on_hub.includes(*last));
+        self.memo.change(&mut *self.db, |memo| memo.forwarded.extend(forwarded.map(|last| last.origin)))?;
         let mut transfer = Transfer {
             from: (&mut *self.db, Shelf::Retained),
-            to: (&mut *hub.db, Shelf::Hub),
+            to: (&mut *hub.db, Shelf::Hub(self.identity.origin)),
             network: self.identity.network,
             observer: &*self.observer,
             problems: &mut report.problems,
@@ -236,7 +255,8 @@ impl Node {
         }
         self.db.transact(Transaction::Write, |db| {
             db.query(SQL.get("archived"), &[archived.unwrap_or(0).into()])?;
-            db.query(SQL.get("uploaded"), &[uploaded.unwrap_or(0).into()]).map(|_| ())
+            db.query(SQL.get("uploaded"), &[uploaded.unwrap_or(0).into()])?;
+            Shelf::Entries.remove(db, &[Span::whole(self.identity.origin, 1..=uploaded.unwrap_or(0))])
         })
     }
 }

@@ -5,11 +5,14 @@ use std::collections::HashSet;
 use anyhow::{Context, Result, ensure};
 use hubcap_capture::log::Log;
 use hubcap_capture::sql::quote_table;
-use hubcap_capture::{Replicated, Routine};
-use hubcap_engine::{Catalogue, Database, Transaction};
+use hubcap_capture::{Replicated, Role, Routine};
+use hubcap_engine::{Catalogue, Database, OwnTrigger};
 
-use crate::node::Node;
-use crate::schema::Schema;
+pub fn routines(db: &dyn Database, table: &Replicated, catalogue: &Catalogue) -> Vec<Routine> {
+    let mut routines = db.triggers(table, &Log::of(table, catalogue.schema.as_deref()), catalogue);
+    routines.retain(|routine| routine.role == Role::Guard || table.plan.paused_until.is_none());
+    routines
+}
 
 /// Statements that leave exactly `tables` captured. With none, they remove every trigger and log.
 pub fn statements(db: &dyn Database, tables: &[Replicated], catalogue: &Catalogue) -> Vec<String> {
@@ -17,7 +20,7 @@ pub fn statements(db: &dyn Database, tables: &[Replicated], catalogue: &Catalogu
     for table in tables {
         let log = Log::of(table, catalogue.schema.as_deref());
         statements.extend(db.log_statements(&log, catalogue.own_table(&log.table.name)));
-        wanted.extend(db.triggers(table, &log, catalogue));
+        wanted.extend(routines(db, table, catalogue));
     }
     // A trigger follows its table through a rename, so the name alone does not say that it is in its place.
     let places: HashSet<_> = wanted.iter().map(|routine| (routine.name.clone(), routine.table.clone())).collect();
@@ -53,55 +56,13 @@ pub fn run_all(db: &mut dyn Database, statements: &[String]) -> Result<()> {
     })
 }
 
-impl Node {
-    /// The tables whose changes go unlogged, because a trigger is gone.
-    fn uncaptured(&self) -> Vec<&Replicated> {
-        let Schema { catalogue, tables, logs, .. } = &*self.schema;
-        let installed: HashSet<_> =
-            catalogue.own_triggers.iter().map(|own| (Routine::stem(&own.name), &own.table)).collect();
-        let is_lost = |routine: &Routine| {
-            routine.is_vital && !installed.contains(&(Routine::stem(&routine.name), &routine.table))
-        };
-        tables
-            .iter()
-            .zip(logs)
-            .filter(|(table, log)| self.db.triggers(table, log, catalogue).iter().any(is_lost))
-            .map(|(table, _)| table)
-            .collect()
-    }
-
-    /// What changes to the tables' definitions have left for a person to do.
-    pub(crate) fn drift(&self) -> Vec<String> {
-        [self.lost_triggers(), self.new_columns()].concat()
-    }
-
-    fn lost_triggers(&self) -> Vec<String> {
-        self.uncaptured()
-            .iter()
-            .map(|table| self.advise(table, "has lost triggers, so changes to it go unlogged"))
-            .collect()
-    }
-
-    fn new_columns(&self) -> Vec<String> {
-        let grown = self.schema.tables.iter().filter(|table| table.plan.all_fields).filter_map(|table| {
-            let column = &table.table.columns[table.local_columns().next()?];
-            Some(self.advise(table, &format!("has a new column {}, which is not replicated yet", column.name)))
-        });
-        grown.collect()
-    }
-
-    fn advise(&self, table: &Replicated, what: &str) -> String {
-        format!("table {} {what}; run `hubcap install {}`", table.name(), self.address)
-    }
-
-    /// Follows the application's new indexes, foreign keys, partitions and triggers. Lost triggers are not put back
-    /// here, which would hide that changes went unlogged. Returns the [`Node::drift`].
-    pub(crate) fn refresh_triggers(&mut self) -> Result<Vec<String>> {
-        let statements = statements(&*self.db, &self.schema.tables, &self.schema.catalogue);
-        let lost = if statements.is_empty() { Vec::new() } else { self.lost_triggers() };
-        if !statements.is_empty() && lost.is_empty() {
-            self.db.transact(Transaction::Define, |db| run_all(db, &statements))?;
-        }
-        Ok([lost, self.new_columns()].concat())
-    }
+/// Whether changes to `table` have gone unlogged, or been logged twice, because a trigger is gone or has a twin.
+pub fn have_failed(db: &dyn Database, table: &Replicated, catalogue: &Catalogue) -> bool {
+    let is_single = |routine: &Routine| {
+        let is_it =
+            |own: &&OwnTrigger| own.table == routine.table && Routine::stem(&own.name) == Routine::stem(&routine.name);
+        catalogue.own_triggers.iter().filter(is_it).count() == 1
+    };
+    catalogue.own_table(&format!("rpl_log_{}", table.id)).is_none()
+        || !routines(db, table, catalogue).iter().filter(|routine| routine.role == Role::Vital).all(is_single)
 }

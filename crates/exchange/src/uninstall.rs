@@ -3,17 +3,17 @@
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use hubcap_capture::sql::quote_table;
 use hubcap_engine::{Address, Open, Transaction};
 use hubcap_model::Origin;
 use itertools::Itertools;
 
-use crate::hub::Hub;
+use crate::hub::{Hub, Member, Standing};
 use crate::node::{Identity, Node};
 use crate::{Observer, SyncReport, shelf, triggers};
 
-const HUB_TABLES: [&str; 3] = ["rpl_hub", "rpl_hub_nodes", "rpl_blob"];
+const HUB_TABLES: [&str; 4] = ["rpl_hub", "rpl_hub_mail", "rpl_hub_nodes", "rpl_blob"];
 
 #[derive(Debug, Default)]
 pub struct UninstallReport {
@@ -51,7 +51,7 @@ pub fn uninstall(address: &Address, copy: bool, force: bool, observer: Rc<dyn Ob
     let ours = identity.map(|identity| identity.origin);
     let members = own.find_roster(Origin(0))?.map(|roster| roster.members).unwrap_or_default();
     report.is_still_hub =
-        !force && !copy && members.iter().any(|member| !member.departed && Some(member.origin) != ours);
+        !force && !copy && members.iter().any(|member| member.is_active() && Some(member.origin) != ours);
     own.db.prepare_to_drop_all()?;
     own.db.transact(Transaction::Define, |db| {
         let mut catalogue = db.catalogue()?;
@@ -74,12 +74,20 @@ pub fn uninstall(address: &Address, copy: bool, force: bool, observer: Rc<dyn Ob
 
 impl Node {
     fn leave(&mut self) -> Result<()> {
+        self.follow_schema()?;
         self.pack(&mut Vec::new())?;
         self.archive()?;
         let mut hub = self.connect_hub(None)?;
         let mut roster = hub.roster(self.identity.origin).with_context(|| hub.context())?;
-        self.check_standing(&roster).with_context(|| hub.context())?;
+        roster.check_network(&self.identity).with_context(|| hub.context())?;
+        let is_current =
+            self.memo.recovery.is_none() && roster.find(self.identity.origin).is_some_and(Member::is_active);
+        ensure!(
+            is_current && self.find_fork(&mut hub, &roster)?.is_none() && self.find_stale(&roster)?.is_none(),
+            "this database is a copy or a backup of {}, or has been away too long, so its sessions were not sent",
+            self.name()
+        );
         self.upload(&mut hub, &mut roster, &mut SyncReport::default())?;
-        hub.depart(self.identity.origin)
+        hub.set_standing(self.identity.origin, Standing::Left)
     }
 }

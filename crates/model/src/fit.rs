@@ -4,6 +4,7 @@ use std::fmt;
 
 use bigdecimal::{BigDecimal, ToPrimitive};
 
+use crate::ColumnDefault;
 use crate::{Affinity, Column, Kind, Value, temporal};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -35,6 +36,12 @@ impl Column {
         fitted.map_err(|why| {
             Misfit(format!("{value} {why} for column {}", format!("{} {}", self.name, self.native).trim_end()))
         })
+    }
+
+    /// Whether `value` is what a row has in this column when nobody has filled it.
+    pub fn is_blank(&self, value: &Value) -> bool {
+        value.is_null()
+            || matches!(&self.default, Some(ColumnDefault::Literal(default)) if self.already_holds(value, default) || value.means_same(default))
     }
 
     /// Whether writing `value` would leave the column as `current` has it.

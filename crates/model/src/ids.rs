@@ -9,8 +9,8 @@ use crate::Value;
 /// Milliseconds since 1970 in UTC.
 pub type Millis = i64;
 
-/// One incarnation of a node: a positive number, drawn at `install`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+/// One incarnation of a node: a positive number, drawn at `install`. A negative one is a letter's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Origin(pub i64);
 
 impl fmt::Display for Origin {
@@ -26,7 +26,7 @@ impl From<Origin> for Value {
 }
 
 /// Each origin numbers its sessions 1, 2, 3 and so on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct SessionId {
     pub origin: Origin,
     pub number: u32,
@@ -52,11 +52,21 @@ impl Seen {
         }
     }
 
+    pub fn covers(&self, other: &Self) -> bool {
+        other.iter().all(|last| self.includes(last))
+    }
+
+    /// Adds all that `other` has seen.
+    pub fn join(&mut self, other: &Self) {
+        other.iter().for_each(|last| self.advance(last));
+    }
+
     /// Keeps only what `other` has seen too.
     pub fn intersect(&mut self, other: &Self) {
         for id in &mut self.0 {
             id.number = id.number.min(other.last_of(id.origin));
         }
+        self.0.retain(|id| id.number > 0);
     }
 
     /// How many sessions this is. A session's count is above that of every session that it has seen.

@@ -72,6 +72,9 @@ pub struct Column {
     /// Where that sequence stops.
     #[serde(skip)]
     pub counter_limit: Option<i64>,
+    /// A number that stays with the column when it is renamed, on engines that have one.
+    #[serde(skip)]
+    pub serial: Option<i64>,
     pub generated: bool,
     /// MySQL's `ON UPDATE CURRENT_TIMESTAMP`.
     pub restamped: bool,

@@ -46,6 +46,8 @@ pub struct Change {
     pub birth: Option<Box<SessionId>>,
     /// The change broke a foreign key at its origin too, as SQLite allows.
     pub dangling: bool,
+    /// It mends a difference between nodes, so what it overwrites is a conflict.
+    pub repairs: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -60,7 +62,7 @@ pub struct Cell {
 
 impl Change {
     pub fn new(key: Key, op: Op, time: Millis) -> Self {
-        Self { key, op, time, cells: Vec::new(), old_key: None, birth: None, dangling: false }
+        Self { key, op, time, cells: Vec::new(), old_key: None, birth: None, dangling: false, repairs: false }
     }
 
     pub fn cell(&self, field: usize) -> Option<&Cell> {

@@ -83,3 +83,23 @@ pub fn decompress(frames: &[u8]) -> Result<Vec<u8>> {
     ensure!(bytes.len() <= MAX_BLOB_BYTES, "it is larger than the limit of {MAX_BLOB_BYTES} bytes");
     Ok(bytes)
 }
+
+/// A structure, compressed.
+pub fn pack(value: &impl Serialize) -> Result<Vec<u8>> {
+    compress([to_bytes(value).as_slice()])
+}
+
+pub fn unpack<T: DeserializeOwned>(frames: &[u8]) -> Result<T> {
+    from_bytes(&decompress(frames)?)
+}
+
+/// Compresses what is written to it, however long.
+pub type Compressing<W> = zstd::Encoder<'static, W>;
+
+pub fn compressing<W: Write>(out: W) -> Result<Compressing<W>> {
+    Ok(zstd::Encoder::new(out, ZSTD_LEVEL)?)
+}
+
+pub fn decompressing(frames: impl Read) -> Result<impl std::io::BufRead> {
+    Ok(std::io::BufReader::new(zstd::Decoder::new(frames)?))
+}

@@ -65,13 +65,3 @@ pub enum Note {
     Found(Conflict),
     Settled(Conflict),
 }
-
-impl Note {
-    pub fn encode(notes: &[Self]) -> anyhow::Result<Vec<u8>> {
-        codec::compress([codec::to_bytes(&notes).as_slice()])
-    }
-
-    pub fn decode(blob: &[u8]) -> anyhow::Result<Vec<Self>> {
-        codec::from_bytes(&codec::decompress(blob)?)
-    }
-}

@@ -19,7 +19,7 @@ pub const HEADER_PART: u32 = 0;
 /// The version, the required-feature bits and the cipher id, none of them compressed.
 const PREAMBLE: [u8; 3] = [FORMAT_VERSION, 0, 0];
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Header {
     pub network: i64,
     pub id: SessionId,
@@ -33,19 +33,25 @@ pub struct Header {
     /// The origin takes its new ids in blocks, which other nodes' counters must leap over.
     pub takes_blocks: bool,
     pub tables: Vec<TableChanges>,
-    /// The parts of a list of [`crate::Note`]s.
+    /// The parts of a list of [`crate::Note`]s, or of a letter's body.
     pub notes: Range<u32>,
+    /// The [`crate::Receipts`] for the log entries that were packed: here if they are short, and otherwise in parts.
+    pub receipts: Vec<u8>,
+    pub receipt_parts: Range<u32>,
     /// Part 1 comes first.
     pub parts: Vec<Part>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SessionKind {
     Changes,
     /// At least one table is published whole, with its definition.
     Snapshot,
     /// Notes only.
+    #[default]
     Control,
+    /// No session of any node, but a question or an answer in the same form. Its rows are as of `seen`.
+    Letter,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,7 +63,7 @@ pub struct TableChanges {
 }
 
 /// Which columns of a table travel, and how they merge.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
     pub table: String,
     pub key: Vec<String>,
@@ -81,12 +87,28 @@ pub struct Definition {
     pub document: Option<(String, Value)>,
     /// The key's generator, if the user had to name it.
     pub generator: Option<String>,
+    /// Columns that travel under another name than they have in `table`: that name, and theirs.
+    pub renamed: Vec<(String, String)>,
+    pub occasion: Occasion,
+}
+
+/// Why a session has a table's definition.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Occasion {
+    /// It has all the table's rows.
+    Published,
+    /// The same, and nodes that have no such table are to create it.
+    Added,
+    /// The table's columns have changed, and it has lost these.
+    Altered(Vec<String>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BlobEntry {
     pub rows: usize,
     pub rekeys: usize,
+    /// How many of the changes name a birth.
+    pub births: usize,
     /// The sum of [`crate::Change::weight`].
     pub weight: usize,
     pub first: Key,
@@ -98,6 +120,13 @@ pub struct BlobEntry {
 pub struct Part {
     pub bytes: usize,
     pub hash: Hash,
+}
+
+impl TableChanges {
+    /// Whether these are all the table's rows.
+    pub fn is_whole(&self) -> bool {
+        self.definition.as_ref().is_some_and(|definition| !matches!(definition.occasion, Occasion::Altered(_)))
+    }
 }
 
 impl Header {
@@ -161,8 +190,9 @@ impl Header {
             table.primary_key.iter().copied().chain(indexed).chain(referring).all(|at| at < table.columns.len())
         };
         self.id.number.checked_sub(1) == Some(self.seen.last_of(self.id.origin))
+            && (self.kind == SessionKind::Letter) == (self.id.origin.0 < 0)
             && self.parts.iter().all(|part| part.bytes <= PART_BYTES)
-            && self.blobs().map(|blob| &blob.parts).chain([&self.notes]).all(is_listed)
+            && self.blobs().map(|blob| &blob.parts).chain([&self.notes, &self.receipt_parts]).all(is_listed)
             && self.blobs().all(|blob| blob.rows <= crate::blob::MAX_ROWS)
             && self.tables.iter().flat_map(|table| &table.definition).all(|definition| is_whole(&definition.table))
     }

@@ -7,11 +7,13 @@ pub mod codec;
 mod conflict;
 mod header;
 pub mod merge;
+mod receipts;
 mod sorter;
 mod trail;
 
 pub use change::{Cell, Change, Op};
 pub use conflict::{Conflict, Loss, Note};
 pub use header::*;
-pub use sorter::TrailSorter;
+pub use receipts::{ReceiptWriter, Receipts};
+pub use sorter::Sorter;
 pub use trail::Trail;

@@ -1,4 +1,4 @@
-//! Folds log entries to one trail per key, in key order and in bounded memory.
+//! Folds entries to one per key, in key order and in bounded memory.
 
 use std::cmp::Ordering;
 use std::fs::File;
@@ -9,52 +9,70 @@ use hubcap_model::Key;
 use indexmap::IndexMap;
 use indexmap::map::Entry::{Occupied, Vacant};
 use itertools::Itertools;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::{Trail, codec};
 
-type Entry = (Key, Trail);
+/// What a sorter keeps for each key.
+pub trait Fold: Serialize + DeserializeOwned + 'static {
+    /// Adds what came later for the same key.
+    fn extend(&mut self, _later: Self) {}
+}
+
+impl Fold for Trail {
+    fn extend(&mut self, later: Self) {
+        Trail::extend(self, later);
+    }
+}
+
+impl Fold for () {}
+
+impl Fold for u64 {}
+
+type Entry<T> = (Key, T);
 
 /// Entries go to a temporary file once they take about this much memory.
 const BUDGET: usize = 20 << 20;
 
-pub struct TrailSorter {
+pub struct Sorter<T> {
     /// Entries whose key was above all before them, which need no hashing and no sorting. They are older than `others`.
-    ascending: Vec<Entry>,
-    others: IndexMap<Key, Trail, foldhash::fast::RandomState>,
+    ascending: Vec<Entry<T>>,
+    others: IndexMap<Key, T, foldhash::fast::RandomState>,
     bytes: usize,
     budget: usize,
     /// Sorted runs in unnamed temporary files, oldest first, each with its length.
     runs: Vec<(usize, File)>,
 }
 
-impl Default for TrailSorter {
+impl<T: Fold> Default for Sorter<T> {
     fn default() -> Self {
         Self::with_budget(BUDGET)
     }
 }
 
-impl TrailSorter {
+impl<T: Fold> Sorter<T> {
     fn with_budget(budget: usize) -> Self {
         // Memory that is never touched costs nothing, whereas growing would touch it twice.
-        let ascending = Vec::with_capacity(budget / size_of::<Entry>() + 1);
+        let ascending = Vec::with_capacity(budget / size_of::<Entry<T>>() + 1);
         Self { ascending, others: IndexMap::default(), bytes: 0, budget, runs: Vec::new() }
     }
 
     /// Entries of one key must come in the order in which they were logged.
-    pub fn push(&mut self, key: Key, trail: Trail) -> Result<()> {
+    pub fn push(&mut self, key: Key, entry: T) -> Result<()> {
         let on_heap =
             if key.as_int().is_some() { 0 } else { key.iter().map(|value| value.size() + size_of_val(value)).sum() };
         match self.ascending.last_mut().map(|last| (key.cmp(&last.0), last)) {
             None | Some((Ordering::Greater, _)) => {
-                self.bytes += size_of::<Entry>() + on_heap;
-                self.ascending.push((key, trail));
+                self.bytes += size_of::<Entry<T>>() + on_heap;
+                self.ascending.push((key, entry));
             }
-            Some((Ordering::Equal, last)) => last.1.extend(trail),
+            Some((Ordering::Equal, last)) => last.1.extend(entry),
             Some((Ordering::Less, _)) => match self.others.entry(key) {
-                Occupied(known) => known.into_mut().extend(trail),
+                Occupied(known) => known.into_mut().extend(entry),
                 Vacant(new) => {
-                    self.bytes += 2 * size_of::<Entry>() + on_heap;
-                    new.insert(trail);
+                    self.bytes += 2 * size_of::<Entry<T>>() + on_heap;
+                    new.insert(entry);
                 }
             },
         }
@@ -83,14 +101,13 @@ impl TrailSorter {
         Ok(())
     }
 
-    #[expect(clippy::result_large_err, reason = "`coalesce` hands two entries back as its `Err`")]
-    pub fn finish(mut self) -> Box<dyn Iterator<Item = Result<Entry>>> {
+    pub fn finish(mut self) -> Box<dyn Iterator<Item = Result<Entry<T>>>> {
         self.others.sort_unstable_keys();
         let newest = Box::new(fold(self.ascending, self.others).map(Ok));
         if self.runs.is_empty() {
             return newest;
         }
-        let spilled = self.runs.into_iter().map(|(length, file)| -> Box<dyn Iterator<Item = Result<Entry>>> {
+        let spilled = self.runs.into_iter().map(|(length, file)| -> Box<dyn Iterator<Item = Result<Entry<T>>>> {
             let mut file = BufReader::new(file);
             Box::new((0..length).map(move |_| codec::read_from(&mut file)))
         });
@@ -110,11 +127,14 @@ impl TrailSorter {
 }
 
 /// Merges two runs that are each in key order.
-fn fold(older: impl IntoIterator<Item = Entry>, newer: impl IntoIterator<Item = Entry>) -> impl Iterator<Item = Entry> {
+fn fold<T: Fold>(
+    older: impl IntoIterator<Item = Entry<T>>,
+    newer: impl IntoIterator<Item = Entry<T>>,
+) -> impl Iterator<Item = Entry<T>> {
     older.into_iter().merge_join_by(newer, |a, b| a.0.cmp(&b.0)).map(|found| {
-        found.reduce(|(key, mut trail), (_, later)| {
-            trail.extend(later);
-            (key, trail)
+        found.reduce(|(key, mut entry), (_, later)| {
+            entry.extend(later);
+            (key, entry)
         })
     })
 }
@@ -130,7 +150,7 @@ mod tests {
     }
 
     fn keeps_each_keys_order(budget: usize) {
-        let mut sorter = TrailSorter::with_budget(budget);
+        let mut sorter = Sorter::with_budget(budget);
         for round in 0..2 {
             for key in (0..100).map(|at| at * 37 % 100) {
                 let entry = if key % 2 == round { Trail::present } else { Trail::inserted };

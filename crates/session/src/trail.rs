@@ -21,6 +21,8 @@ pub struct Trail {
     /// Whether a *present* entry came before any insert, if there was one at all.
     present_first: Option<bool>,
     revived: bool,
+    restated: bool,
+    repairs: bool,
     /// Sorted by field.
     edits: SmallVec<[(u32, Millis); 1]>,
     #[expect(clippy::box_collection, reason = "most trails have none, and a pack holds many trails")]
@@ -42,6 +44,15 @@ impl Trail {
 
     pub fn revived(time: Millis) -> Self {
         Self { presence_at: time, revived: true, ..Self::default() }
+    }
+
+    /// The row is to travel as it is, or as gone, whatever the other nodes have.
+    pub fn restated(time: Millis) -> Self {
+        Self { presence_at: time, restated: true, ..Self::default() }
+    }
+
+    pub fn repairing() -> Self {
+        Self { repairs: true, ..Self::default() }
     }
 
     pub fn edit(&mut self, field: usize, time: Millis) {
@@ -68,18 +79,20 @@ impl Trail {
         self.inserted |= later.inserted;
         self.deleted |= later.deleted;
         self.revived |= later.revived;
+        self.restated |= later.restated;
+        self.repairs |= later.repairs;
         later.edits.into_iter().for_each(|(field, time)| self.edit(field as usize, time));
         later.differences.into_iter().flat_map(|sums| *sums).for_each(|(field, sum)| self.count(field, sum));
     }
 
     /// Whether the row may have come or gone.
     pub fn touches_presence(&self) -> bool {
-        self.inserted || self.deleted || self.present_first.is_some()
+        self.inserted || self.deleted || self.restated || self.present_first.is_some()
     }
 
     /// Whether the change will carry every field, if the row is there.
     pub fn needs_whole_row(&self) -> bool {
-        self.inserted || self.revived
+        self.inserted || self.revived || self.restated
     }
 
     pub fn edited_fields(&self) -> impl Iterator<Item = usize> {
@@ -94,6 +107,10 @@ impl Trail {
         self.differences.as_ref()?.iter().find(|(known, _)| *known == field).map(|(_, sum)| sum)
     }
 
+    pub fn differences(&self) -> &[(usize, Value)] {
+        self.differences.as_deref().map_or(&[], Vec::as_slice)
+    }
+
     /// Forgets the edits of all fields but counters.
     pub fn keep_counters_only(&mut self) {
         let differences = self.differences.as_deref();
@@ -101,13 +118,15 @@ impl Trail {
     }
 
     pub fn net_op(&self, exists: bool) -> Option<Op> {
-        let existed = self.present_first.unwrap_or(i32::from(exists) > self.balance);
+        let existed = self.restated || self.present_first.unwrap_or(i32::from(exists) > self.balance);
         match (existed, exists) {
             (false, false) => None,
             (true, false) => Some(Op::Delete),
             (false, true) => Some(Op::Insert),
             // An edit needs a stamp, which a revival gives no cell.
-            (true, true) if self.inserted || (self.revived && !self.edits.is_empty()) => Some(Op::Replace),
+            (true, true) if self.inserted || self.restated || (self.revived && !self.edits.is_empty()) => {
+                Some(Op::Replace)
+            }
             (true, true) if self.revived => Some(Op::Revive),
             (true, true) => (!self.edits.is_empty()).then_some(Op::Update),
         }
@@ -117,6 +136,7 @@ impl Trail {
     pub fn into_change(self, key: Key, row: Option<&mut [Value]>) -> Option<Change> {
         let op = self.net_op(row.is_some())?;
         let mut change = Change::new(key, op, self.presence_at);
+        change.repairs = self.repairs;
         let Some(row) = row else { return Some(change) };
         if op == Op::Update {
             change.time = self.edits.iter().map(|edit| edit.1).min()?;

@@ -52,7 +52,7 @@ fn random_changes(rng: &mut StdRng) -> Vec<Change> {
     keys.dedup();
     let change = |key: Key| {
         let mut change = Change::new(key.clone(), Op::ALL[rng.random_range(0..5)], rng.random());
-        change.dangling = rng.random();
+        (change.dangling, change.repairs) = rng.random();
         change.old_key = rng.random_bool(0.1).then(|| Box::new(key));
         change.birth =
             rng.random_bool(0.1).then(|| Box::new(SessionId { origin: Origin(rng.random()), number: rng.random() }));
@@ -121,10 +121,19 @@ fn the_golden_file_reads_as_it_always_has() {
         natural_keys: false,
         document: None,
         generator: None,
+        renamed: vec![("a".into(), "alpha".into())],
+        occasion: Occasion::Published,
     };
-    let blobs =
-        vec![BlobEntry { rows: changes.len(), rekeys: 1, weight: 1800, first: 0.into(), last: 7.into(), parts: 1..2 }];
-    let parts = [encode(&changes), Note::encode(&notes).unwrap()];
+    let blobs = vec![BlobEntry {
+        rows: changes.len(),
+        rekeys: 1,
+        births: 1,
+        weight: 1800,
+        first: 0.into(),
+        last: 7.into(),
+        parts: 1..2,
+    }];
+    let parts = [encode(&changes), codec::pack(&notes.as_slice()).unwrap()];
     let header = Header {
         network: 77,
         id: SessionId { origin: Origin(5), number: 1 },
@@ -137,6 +146,8 @@ fn the_golden_file_reads_as_it_always_has() {
         takes_blocks: true,
         tables: vec![TableChanges { layout: layout(), definition: Some(definition), blobs }],
         notes: 2..3,
+        receipts: vec![1, 2, 7, 0, 0, 0],
+        receipt_parts: 0..0,
         parts: parts.iter().map(|part| Part { bytes: part.len(), hash: Hash::of(part) }).collect(),
     };
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/version-1.hubcap");
@@ -150,5 +161,5 @@ fn the_golden_file_reads_as_it_always_has() {
     // Another zstd may compress to other bytes, so the parts' sizes and hashes are the file's own.
     assert_eq!(file.header, Header { parts: file.header.parts.clone(), ..header });
     assert_eq!(blob::decode(&layout(), &PLACES, &file.read(1..2).unwrap()).unwrap(), changes);
-    assert_eq!(Note::decode(&file.read(2..3).unwrap()).unwrap(), notes);
+    assert_eq!(codec::unpack::<Vec<Note>>(&file.read(2..3).unwrap()).unwrap(), notes);
 }

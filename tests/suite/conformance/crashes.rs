@@ -32,7 +32,7 @@ const POINTS: [&str; 10] = [
 const SELL: &str = "UPDATE item SET stock = stock - 1";
 
 /// A server notices a moment later that its client is dead, and only then gives up the client's locks.
-fn await_lock(db: &Db) {
+pub fn await_lock(db: &Db) {
     let deadline = Instant::now() + Duration::from_secs(30);
     while db.connect().lock_run().is_err() {
         assert!(Instant::now() < deadline, "the lock outlives its process");

@@ -1,15 +1,22 @@
 //! What every engine must do, as a node and as a hub.
 
+mod admission;
 mod applications;
 mod constraints;
 mod crashes;
+mod disasters;
 mod files;
+mod housekeeping;
 mod joining;
 mod merging;
 mod numbering;
 mod reviewing;
+mod tables;
+mod upgrading;
+mod verifying;
 
 pub use constraints::shop;
+pub use housekeeping::prune;
 pub use joining::own_objects;
 
 pub const ALL: &[&[crate::Case]] = &[
@@ -21,6 +28,12 @@ pub const ALL: &[&[crate::Case]] = &[
     reviewing::CASES,
     numbering::CASES,
     applications::CASES,
+    admission::CASES,
+    tables::CASES,
+    verifying::CASES,
+    upgrading::CASES,
+    disasters::CASES,
+    housekeeping::CASES,
 ];
 
 pub const ITEM: &str = "CREATE TABLE item (id INTEGER PRIMARY KEY, name VARCHAR(40), price INTEGER, stock INTEGER)";

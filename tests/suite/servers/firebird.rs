@@ -374,14 +374,14 @@ fn a_node_survives_backup_and_restore(net: &mut Net) {
 fn the_hubs_account_needs_only_the_hubs_tables(net: &mut Net) {
     net.hub.sql("CREATE TABLE secret (n INTEGER)");
     let [a] = net.star(ITEM, TEA, &[]);
-    net.hub.sql("GRANT SELECT ON rpl_hub TO till; GRANT SELECT, INSERT, UPDATE, DELETE ON rpl_hub_nodes TO till; GRANT SELECT, INSERT ON rpl_blob TO till");
+    net.hub.sql("GRANT SELECT, UPDATE ON rpl_hub TO till; GRANT ALL ON rpl_hub_mail TO till; GRANT SELECT, INSERT, UPDATE, DELETE ON rpl_hub_nodes TO till; GRANT SELECT, INSERT, DELETE ON rpl_blob TO till");
     let (b, hub) = (net.db("b"), net.hub.address_for("till"));
     b.hubcap("install", &["--hub", &hub, "--node", "b"]).expect(0);
     b.sql("UPDATE item SET price = 8");
     converge(&[&b, &a], "SELECT DISTINCT price FROM item", "8");
     Run::of(command(net.dir.path(), &["status", &hub])).expect(0);
     let mut till = Address::parse(&hub).unwrap().open(Open::Existing).unwrap();
-    for sql in ["SELECT * FROM secret", "CREATE TABLE mine (n INTEGER)", "DELETE FROM rpl_blob"] {
+    for sql in ["SELECT * FROM secret", "CREATE TABLE mine (n INTEGER)", "DROP TABLE rpl_blob"] {
         assert!(script::run(&mut *till, sql).is_err(), "{sql}");
     }
 }

@@ -5,7 +5,7 @@ use crate::harness::{Net, Run, command, converge, settle};
 
 crate::cases![
     every_type_arrives_exactly,
-    truncate_is_reported_until_someone_answers,
+    truncate_is_noticed_and_published,
     bytes_that_are_no_characters_are_held_and_never_garbled,
     a_dropped_child_does_not_fail_its_parents_deletes,
     myisam_is_refused_with_the_remedy,
@@ -69,19 +69,16 @@ fn every_type_arrives_exactly(net: &mut Net) {
     }
 }
 
-fn truncate_is_reported_until_someone_answers(net: &mut Net) {
+fn truncate_is_noticed_and_published(net: &mut Net) {
     let [a, b] = net.star(ITEM, TEA, &[]);
     b.sql("UPDATE item SET id = 5 WHERE id = 1");
     converge(&[&b, &a], ITEMS, "2,jam,5,20; 5,tea,3,10");
-    a.hubcap("install", &[]).expect(0);
-    a.sql("TRUNCATE item");
-    b.sql("TRUNCATE item; INSERT INTO item VALUES (2, 'jam', 5, 20), (5, 'tea', 3, 10)");
-    for node in [&a, &b, &a, &b] {
-        node.hubcap("sync", &["--offline"]).expect(3).says("table item was truncated");
-    }
-    a.sql("INSERT INTO item VALUES (2, 'jam', 5, 20), (5, 'tea', 3, 10)");
-    [&a, &b].iter().for_each(|node| _ = node.hubcap("install", &[]).expect(0));
-    converge(&[&a, &b], ITEMS, "2,jam,5,20; 5,tea,3,10");
+    a.sql("TRUNCATE item; INSERT INTO item VALUES (2, 'new', 1, 1)");
+    a.hubcap("sync", &["--offline"]).expect(3).says("it was truncated");
+    converge(&[&a, &b], ITEMS, "2,new,1,1");
+    b.sql("TRUNCATE item");
+    converge(&[&a, &b], ITEMS, "");
+    assert_eq!(b.rows("SELECT lost_value FROM rpl_conflicts"), "name='new', price=1, stock=1");
 }
 
 fn myisam_is_refused_with_the_remedy(net: &mut Net) {

@@ -1,4 +1,5 @@
 //! Seeded simulations of 2 to 6 real nodes: random edits, sync orders, replays, crashes and wrong clocks.
+//! With an odd seed, history is pruned as early as it can be.
 //!
 //! `HUBCAP_SEEDS=1000` runs that many seeds, and `HUBCAP_SEEDS=417..418` repeats one. `HUBCAP_TRACE=1` tells its story.
 
@@ -159,6 +160,9 @@ fn simulate<W: Workload>(net: &mut Net, seed: u64) {
             hubcap_exchange::install(&Address::parse(&node.address).unwrap(), &options, Rc::new(Unobserved)).unwrap();
         assert!(installed.sync.unwrap().failure.is_none());
         node.disconnect();
+    }
+    if seed % 2 == 1 {
+        hubcap_exchange::retention(hub.as_ref().unwrap(), |retention| retention.sessions = 0).unwrap();
     }
     let clocks =
         nodes.iter().map(|_| Cell::new(EPOCH + 100 + [0, 0, 30, -30, 1_000_000][rng.random_range(0..5)])).collect();

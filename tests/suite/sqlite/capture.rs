@@ -20,7 +20,7 @@ crate::cases![
     replace_through_a_hidden_rowid_or_a_default,
     triggers_with_clauses_of_their_own,
     a_plain_key_is_converted_after_a_backup_unless_it_is_full,
-    a_rebuilt_table_is_reported,
+    a_rebuilt_table_is_compared,
 ];
 
 /// A founder with `schema`, and a new file that joins.
@@ -212,12 +212,11 @@ fn a_trigger_that_rolls_back_holds_only_its_row(net: &mut Net) {
     assert_eq!((b.rows(ITEMS), b.rows("SELECT reason FROM rpl_held")), ("2,jam,5,20".into(), "no tea here".into()));
 }
 
-fn a_rebuilt_table_is_reported(net: &mut Net) {
+fn a_rebuilt_table_is_compared(net: &mut Net) {
     let [a, b] = net.star(ITEM, TEA, &[]);
     a.sql(&format!("ALTER TABLE item RENAME TO old; {ITEM}; INSERT INTO item SELECT * FROM old; DROP TABLE old"));
-    a.hubcap("sync", &[]).expect(3).says("table item has lost triggers");
-    a.hubcap("install", &[]).expect(0).says("nodes may differ");
     a.sql("DELETE FROM item WHERE id = 2");
+    a.hubcap("sync", &[]).expect(3).says("table item is unverified");
     converge(&[&a, &b], ITEMS, "1,tea,3,10");
 }
 
@@ -235,8 +234,8 @@ fn triggers_with_clauses_of_their_own(net: &mut Net) {
     let schema = "CREATE TABLE sale (id INTEGER PRIMARY KEY, code UNIQUE ON CONFLICT REPLACE, n); CREATE TABLE total (k PRIMARY KEY, n);
         CREATE TRIGGER add_up AFTER INSERT ON sale BEGIN INSERT OR IGNORE INTO total VALUES (1, 0); UPDATE total SET n = n + NEW.n; END";
     let [a, b] = net.star(schema, "INSERT INTO sale VALUES (1, 'one', 5)", &["--exclude", "total"]);
-    a.sql("CREATE TRIGGER stop_here AFTER UPDATE ON sale BEGIN SELECT RAISE(IGNORE); END");
-    a.sync();
+    a.sql("CREATE TRIGGER stop_here AFTER UPDATE ON sale BEGIN SELECT RAISE(IGNORE); END; UPDATE sale SET code = 'unlogged'");
+    converge(&[&a, &b], "SELECT code FROM sale", "unlogged");
     a.sql("INSERT INTO sale VALUES (2, 'two', 2); UPDATE sale SET code = 'first' WHERE id = 1");
     converge(&[&a, &b], "SELECT code, total.n FROM sale, total ORDER BY id", "first,7; two,7");
     a.sql("INSERT INTO sale VALUES (3, 'same', 0)");

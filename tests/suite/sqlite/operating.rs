@@ -8,7 +8,7 @@ crate::cases![
     an_absent_hub_is_caught_up_with_later,
     a_mistyped_path_creates_nothing,
     a_busy_database_is_waited_for_or_left_to_the_next_run,
-    a_copy_of_a_node_cannot_pass_for_it,
+    a_copy_can_be_uninstalled_without_a_trace,
     an_archive_that_cannot_be_written_is_caught_up_with,
     wrong_usage_exits_with_2_and_help_has_examples,
 ];
@@ -57,20 +57,17 @@ fn a_busy_database_is_waited_for_or_left_to_the_next_run(net: &mut Net) {
     converge(&[&a, &b], ITEMS, "1,tea,3,6; 2,jam,5,16");
 }
 
-fn a_copy_of_a_node_cannot_pass_for_it(net: &mut Net) {
+fn a_copy_can_be_uninstalled_without_a_trace(net: &mut Net) {
     let [a, b] = net.star(ITEM, TEA, &[]);
-    let copy = net.db("copy");
-    fs::copy(&a.address, &copy.address).unwrap();
+    let copy = net.copy_of(&a, "copy");
     a.sql("UPDATE item SET price = 8 WHERE id = 1");
     a.sync();
     copy.sql("UPDATE item SET price = 9 WHERE id = 1");
-    copy.hubcap("sync", &[]).expect(1).says("a copy or an old backup");
+    copy.hubcap("sync", &["--offline"]).expect(0);
     b.sync();
     b.hubcap("replay", &[&format!("{}-archive", copy.address)]).expect(1).says("a different session 2 of a");
-    copy.sql("UPDATE item SET price = 8 WHERE id = 1");
     copy.hubcap("uninstall", &["--copy"]).expect(0);
-    net.install(&copy, &[]).expect(0);
-    converge(&[&a, &b, &copy], ITEMS, "1,tea,8,10; 2,jam,5,20");
+    converge(&[&a, &b], ITEMS, "1,tea,8,10; 2,jam,5,20");
 }
 
 fn an_archive_that_cannot_be_written_is_caught_up_with(net: &mut Net) {
@@ -90,7 +87,24 @@ fn wrong_usage_exits_with_2_and_help_has_examples(net: &mut Net) {
     for arguments in [&[][..], &["sync"], &["sync", "a.db", "--ofline"], &["replay", "a.db"]] {
         run(arguments).expect(2);
     }
-    for verb in ["demo", "check", "install", "sync", "replay", "inspect", "status", "conflicts", "uninstall"] {
+    for verb in [
+        "demo",
+        "check",
+        "install",
+        "sync",
+        "replay",
+        "inspect",
+        "status",
+        "conflicts",
+        "verify",
+        "history",
+        "tables",
+        "upgrade",
+        "snapshot",
+        "retire",
+        "retention",
+        "uninstall",
+    ] {
         run(&[verb, "--help"]).expect(0).says("Example").says(&format!("  hubcap {verb}"));
     }
 }

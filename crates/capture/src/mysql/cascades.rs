@@ -9,6 +9,7 @@ use itertools::Itertools;
 
 use super::guards::{may_be_written, stored_columns};
 use super::{SQL, changed, quote};
+use crate::Role;
 use crate::log::{Entry, Log};
 use crate::side_effects::Noted;
 use crate::sql::column_list;
@@ -79,9 +80,14 @@ pub fn triggers(replicated: &Replicated, log: &Log, all: &[Table]) -> Vec<Routin
     });
     let by_trigger = statements.into_group_map().into_iter().sorted();
     let triggers = by_trigger.map(|((ancestor, event), statements)| {
-        let values = [("event", event), ("ancestor", &ancestor), ("statements", &statements.join(";\n  "))];
+        let values = [
+            ("event", event),
+            ("on_gap", &super::on_gap(log)),
+            ("ancestor", &ancestor),
+            ("statements", &statements.join(";\n  ")),
+        ];
         let sql = |name: &str| SQL.fill("cascade", &[&values[..], &[("name", name)]].concat());
-        Routine::new(&format!("rpl_{}_cascade", replicated.id), Some(&ancestor), false, sql)
+        Routine::new(&format!("rpl_{}_cascade", replicated.id), Some(&ancestor), Role::Vital, sql)
     });
     triggers.chain(guards(replicated, &chains, all)).collect()
 }
@@ -105,7 +111,7 @@ fn guards(replicated: &Replicated, chains: &[Vec<Hop<'_>>], all: &[Table]) -> Ve
     let guard = |(ancestor, statements): (String, Vec<String>)| {
         let values = [("id", &*id), ("ancestor", &ancestor), ("statements", &statements.join(";\n  "))];
         let sql = |name: &str| SQL.fill("guard_cascade", &[&values[..], &[("name", name)]].concat());
-        Routine::new(&format!("rpl_{id}_guard_undo"), Some(&ancestor), false, sql)
+        Routine::new(&format!("rpl_{id}_guard_undo"), Some(&ancestor), Role::Guard, sql)
     };
     statements.into_group_map().into_iter().sorted().map(guard).collect()
 }

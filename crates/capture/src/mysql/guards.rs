@@ -7,6 +7,7 @@ use hubcap_model::{Dialect, Event, Table};
 use itertools::Itertools;
 
 use super::{SQL, declare_like, quote};
+use crate::Role;
 use crate::side_effects::{self, Noted};
 use crate::sql::column_list;
 use crate::{Replicated, Routine};
@@ -36,7 +37,7 @@ pub fn triggers(replicated: &Replicated, all: &[Table]) -> Vec<Routine> {
         let values = [("event", event), ("table", &on), ("id", &id)];
         let sql =
             |name: &str| format!("/* {theirs} */ {}", SQL.fill(template, &[&values, more, &[("name", name)]].concat()));
-        Routine::new(&format!("rpl_{id}_{template}"), Some(&on), false, sql)
+        Routine::new(&format!("rpl_{id}_{template}"), Some(&on), Role::Guard, sql)
     };
     let assign = |form: &dyn Fn(usize, String) -> String| {
         replicated.columns().enumerate().map(|(nth, at)| form(nth, quote(&table.columns[at].name))).join(", ")

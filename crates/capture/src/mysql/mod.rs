@@ -6,6 +6,7 @@ mod guards;
 use hubcap_model::{Column, Dialect, Kind, Table};
 use itertools::Itertools;
 
+use crate::Role;
 use crate::log::Log;
 use crate::sql::{self, SqlFile};
 use crate::{Replicated, Routine, sql_file};
@@ -35,6 +36,10 @@ fn changed(column: &Column) -> String {
     }
 }
 
+fn on_gap(log: &Log) -> String {
+    SQL.fill("on_gap", &[("log", &log.table.name), ("now", SQL.get("now"))])
+}
+
 /// `all` are the database's tables.
 pub fn triggers(replicated: &Replicated, log: &Log, all: &[Table]) -> Vec<Routine> {
     let (table, on) = (&replicated.table, quote(replicated.name()));
@@ -44,6 +49,7 @@ pub fn triggers(replicated: &Replicated, log: &Log, all: &[Table]) -> Vec<Routin
         ("table", &*on),
         ("log", &log.table.name),
         ("now", SQL.get("now")),
+        ("on_gap", &on_gap(log)),
         ("key_columns", &log.key_columns()),
         ("new_key", &key_of("NEW.")),
         ("old_key", &key_of("OLD.")),
@@ -54,7 +60,7 @@ pub fn triggers(replicated: &Replicated, log: &Log, all: &[Table]) -> Vec<Routin
     ];
     let own = ["insert", "update", "delete"].map(|template| {
         let sql = |name: &str| SQL.fill(template, &[&values[..], &[("name", name)]].concat());
-        Routine::new(&format!("rpl_{}_{template}", replicated.id), Some(&on), true, sql)
+        Routine::new(&format!("rpl_{}_{template}", replicated.id), Some(&on), Role::Vital, sql)
     });
     own.into_iter().chain(cascades::triggers(replicated, log, all)).chain(guards::triggers(replicated, all)).collect()
 }

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use hubcap_session::archive::SessionFile;
-use hubcap_session::{Change, Header, Layout, Note, blob};
+use hubcap_session::{Change, Header, Layout, Note, SessionKind, blob, codec};
 use itertools::Itertools;
 use serde_json::json;
 
@@ -29,7 +29,8 @@ impl Inspect {
         };
         let mut file = open().with_context(|| self.file.display().to_string())?;
         let (header, hash) = (file.header.clone(), Header::hash_of(&file.encoded_header));
-        let notes = if header.notes.is_empty() { Vec::new() } else { Note::decode(&file.read(header.notes.clone())?)? };
+        let has_notes = !header.notes.is_empty() && header.kind != SessionKind::Letter;
+        let notes: Vec<Note> = if !has_notes { Vec::new() } else { codec::unpack(&file.read(header.notes.clone())?)? };
         let (kind, mut out) = (format!("{:?}", header.kind).to_lowercase(), BufWriter::new(std::io::stdout().lock()));
         if self.json {
             let seen: serde_json::Value = header.seen.iter().map(|id| (id.origin.to_string(), id.number)).collect();
@@ -85,11 +86,11 @@ impl Inspect {
     }
 }
 
-fn operation(change: &Change) -> &'static str {
+pub fn operation(change: &Change) -> &'static str {
     if change.old_key.is_some() { "rekey" } else { change.op.name() }
 }
 
-fn row_text(layout: &Layout, change: &Change) -> String {
+pub fn row_text(layout: &Layout, change: &Change) -> String {
     let from = change.old_key.iter().map(|key| format!(" from {key}")).join("");
     let cells = change.cells.iter().map(|cell| match (&cell.difference, &layout.fields[cell.field].name) {
         (Some(difference), name) => format!(" {name}+={difference}"),
@@ -98,7 +99,7 @@ fn row_text(layout: &Layout, change: &Change) -> String {
     format!("{} {} {}{from}{}", layout.table, operation(change), change.key, cells.format(","))
 }
 
-fn row_json(layout: &Layout, change: &Change) -> serde_json::Value {
+pub fn row_json(layout: &Layout, change: &Change) -> serde_json::Value {
     let name = |field: usize| &layout.fields[field].name;
     let mut row = json!({
         "table": layout.table, "op": operation(change), "key": json_key(&change.key), "stamp": time(change.latest_time()),

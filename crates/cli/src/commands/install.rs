@@ -4,6 +4,7 @@ use anyhow::Result;
 use hubcap_engine::Address;
 use hubcap_exchange::{InstallOptions, InstallReport, Selection};
 
+use crate::arguments::Existing;
 use crate::exit::Exit;
 use crate::output::{count, say};
 use crate::progress::Progress;
@@ -16,6 +17,8 @@ With no table flags, the tables are those in rpl_tables, or else the network's.
 Examples:
   hubcap install shop1.db --hub hub.db --node shop1 --all --counter product.stock
   hubcap install shop2.db --hub hub.db --node shop2
+  hubcap install shop3.db --hub hub.db --node shop3 --existing merge --renumber sale
+  hubcap install copy.db --node shop4 --clone
   hubcap install shop1.db")]
 pub struct Install {
     db: String,
@@ -55,6 +58,24 @@ pub struct Install {
     /// Every server's 32-bit keys have been widened to BIGINT, so ids may pass that limit
     #[arg(long)]
     wide_ids: bool,
+    /// What to do about rows that differ from the network's
+    #[arg(long, ignore_case = true)]
+    existing: Option<Existing>,
+    /// Move this database's rows of T, and what refers to them, to ids of its own, and merge
+    #[arg(long, value_name = "T", num_args = 1..)]
+    renumber: Vec<String>,
+    /// Join from a file that `hubcap snapshot` has made, without the hub
+    #[arg(long, value_name = "FILE")]
+    from: Option<PathBuf>,
+    /// DB is a copy of a node, and is to become the node NAME
+    #[arg(long, requires = "node", conflicts_with_all = ["from", "move_hub"])]
+    clone: bool,
+    /// HUB is to take the place of a hub that is lost
+    #[arg(long = "move", requires = "hub")]
+    move_hub: bool,
+    /// Add the columns that other nodes replicate and this one lacks, as nullable
+    #[arg(long)]
+    add_columns: bool,
     /// Where session files go [default: DB-archive beside a file, else the user's data folder]
     #[arg(long, value_name = "DIR")]
     archive: Option<PathBuf>,
@@ -66,26 +87,58 @@ pub struct Install {
 impl Install {
     pub fn run(self) -> Result<Exit> {
         let Self { db, node, all, tables, exclude, fields, counters, doc_headers, natural_keys, generators, .. } = self;
-        let Self { hub, wide_ids, archive, encoding, dry_run, .. } = self;
-        let selection =
-            Selection { all, tables, exclude, fields, counters, doc_headers, natural_keys, generators, wide_ids };
+        let Self {
+            hub,
+            wide_ids,
+            existing,
+            renumber,
+            from,
+            clone,
+            move_hub,
+            add_columns,
+            archive,
+            encoding,
+            dry_run,
+            ..
+        } = self;
+        let existing = existing.map(Into::into);
+        let selection = Selection {
+            all,
+            tables,
+            exclude,
+            fields,
+            counters,
+            doc_headers,
+            natural_keys,
+            generators,
+            wide_ids,
+            existing,
+            renumber,
+            spreads: false,
+        };
         let hub = hub.as_deref().map(Address::parse).transpose()?;
-        let options = InstallOptions { hub, node, selection, archive, encoding, dry_run };
-        let report = hubcap_exchange::install(&Address::parse(&db)?, &options, Progress::new(false))?;
-        let lines = describe(&report);
-        if dry_run {
-            say!("-- A dry run: nothing was changed.");
-            for line in lines.iter().flat_map(|line| line.lines()) {
-                say!("-- {line}");
-            }
-            for statement in &report.script {
-                say!("\n{statement};");
-            }
-            return Ok(Exit::Done);
-        }
-        say!("{}", lines.join("\n"));
-        report.sync.map_or(Ok(Exit::Done), |sync| super::sync::conclude(sync, &db, false))
+        carry_out(
+            &db,
+            &InstallOptions { hub, node, selection, archive, encoding, from, clone, move_hub, add_columns, dry_run },
+        )
     }
+}
+
+pub fn carry_out(db: &str, options: &InstallOptions) -> Result<Exit> {
+    let report = hubcap_exchange::install(&Address::parse(db)?, options, Progress::new(false))?;
+    let lines = describe(&report);
+    if options.dry_run {
+        say!("-- A dry run: nothing was changed.");
+        for line in lines.iter().flat_map(|line| line.lines()) {
+            say!("-- {line}");
+        }
+        for statement in &report.script {
+            say!("\n{statement};");
+        }
+        return Ok(Exit::Done);
+    }
+    say!("{}", lines.join("\n"));
+    report.sync.map_or(Ok(Exit::Done), |sync| super::sync::conclude(sync, db, false))
 }
 
 fn describe(report: &InstallReport) -> Vec<String> {

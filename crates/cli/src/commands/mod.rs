@@ -1,12 +1,19 @@
 mod check;
 mod conflicts;
 mod demo;
+mod history;
 mod inspect;
 mod install;
 mod replay;
+mod retention;
+mod retire;
+mod snapshot;
 mod status;
 mod sync;
+mod tables;
 mod uninstall;
+mod upgrade;
+mod verify;
 
 use anyhow::Result;
 
@@ -22,6 +29,13 @@ pub enum Command {
     Inspect(inspect::Inspect),
     Status(status::Status),
     Conflicts(conflicts::Conflicts),
+    Verify(verify::Verify),
+    History(history::History),
+    Tables(tables::Tables),
+    Upgrade(upgrade::Upgrade),
+    Snapshot(snapshot::Snapshot),
+    Retire(retire::Retire),
+    Retention(retention::Retention),
     Uninstall(uninstall::Uninstall),
 }
 
@@ -36,6 +50,13 @@ impl Command {
             Self::Inspect(command) => command.run(),
             Self::Status(command) => command.run(),
             Self::Conflicts(command) => command.run(),
+            Self::Verify(command) => command.run(),
+            Self::History(command) => command.run(),
+            Self::Tables(command) => command.run(),
+            Self::Upgrade(command) => command.run(),
+            Self::Snapshot(command) => command.run(),
+            Self::Retire(command) => command.run(),
+            Self::Retention(command) => command.run(),
             Self::Uninstall(command) => command.run(),
         }
     }

@@ -35,7 +35,7 @@ impl Status {
             print_json(&json!({
                 "node": status.node, "hub": status.hub, "hub_reachable": status.failure.is_none(),
                 "unpacked_changes": status.unpacked, "sessions_to_upload": status.not_uploaded,
-                "nodes": status.nodes.iter().map(node_json).collect_vec(), "problems": status.problems,
+                "nodes": status.nodes.iter().map(node_json).collect_vec(), "problems": status.problems, "notes": status.notes,
             }))?;
         } else {
             match &status.node {
@@ -51,6 +51,12 @@ impl Status {
             print_table(
                 &[heading].into_iter().chain(status.nodes.iter().map(|node| node_row(node, status.now))).collect_vec(),
             )?;
+            for node in status.nodes.iter().filter(|node| node.holds_pruning_back) {
+                say!("Pruning waits for {}.", node.name);
+            }
+            for note in &status.notes {
+                say!("Note: {note}");
+            }
         }
         Ok(Exit::of_problems(&status.problems).or(status.failure.as_ref().map_or(Exit::Done, Exit::of_error)))
     }
@@ -59,7 +65,7 @@ impl Status {
 fn node_json(node: &NodeStatus) -> serde_json::Value {
     json!({
         "name": node.name, "this_node": node.is_this, "departed": node.departed, "last_contact": node.last_contact.map(time),
-        "silent": node.is_silent, "sessions": node.sessions, "backlog": node.backlog, "held": node.held,
+        "silent": node.is_silent, "holds_pruning_back": node.holds_pruning_back, "sessions": node.sessions, "backlog": node.backlog, "held": node.held,
         "conflicts": node.conflicts,
     })
 }

@@ -54,7 +54,8 @@ pub fn conclude(mut report: SyncReport, db: &str, quiet: bool) -> Result<Exit> {
         (counts.busy > 0)
             .then(|| format!("left {} that the application is using to the next run", count(counts.busy, "row"))),
     );
-    if !quiet && (report.failure.is_none() || !done.is_empty()) {
+    done.append(&mut report.news);
+    if !quiet && ((report.failure.is_none() && report.waiting.is_empty()) || !done.is_empty()) {
         say!("{}", if done.is_empty() { "nothing to do".to_owned() } else { done.join(", ") });
     }
     if counts.held > 0 {
@@ -68,5 +69,6 @@ pub fn conclude(mut report: SyncReport, db: &str, quiet: bool) -> Result<Exit> {
     report
         .problems
         .extend(missing.map(|missing| format!("missing: {missing}; the sessions after that wait here until it comes")));
-    Ok(Exit::of_problems(&report.problems).or(report.failure.as_ref().map_or(Exit::Done, Exit::of_error)))
+    let waiting = if Exit::of_problems(&report.waiting) == Exit::Done { Exit::Done } else { Exit::Later };
+    Ok(Exit::of_problems(&report.problems).or(waiting).or(report.failure.as_ref().map_or(Exit::Done, Exit::of_error)))
 }

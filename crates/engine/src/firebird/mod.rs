@@ -12,6 +12,7 @@ mod wire;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use hubcap_capture::Role;
 use hubcap_capture::firebird::{Guards, TYPES, declare, grants, quote};
 use hubcap_capture::log::Log;
 use hubcap_capture::sql::{SqlFile, swap_case};
@@ -206,7 +207,10 @@ impl Database for Firebird {
                 break;
             }
         }
-        Ok(rows.iter().map(|row| format!("{} as {} from {}", text(&row[0]), text(&row[1]), text(&row[2]))).collect())
+        Ok(rows
+            .iter()
+            .map(|row| format!("{} as {} from {} (connection {})", text(&row[0]), text(&row[1]), text(&row[2]), row[3]))
+            .collect())
     }
 
     fn select(&mut self, select: &Select<'_>, sink: RowSink<'_>) -> Result<()> {
@@ -288,7 +292,10 @@ impl Database for Firebird {
         for table in tables {
             let on = Some(quote(table.name()));
             let routines = new.iter().filter(|routine| routine.table == on).collect_vec();
-            let guards = routines.iter().any(|routine| !routine.is_vital).then(|| Guards::of(table, &catalogue.tables));
+            let guards = routines
+                .iter()
+                .any(|routine| routine.role == Role::Guard)
+                .then(|| Guards::of(table, &catalogue.tables));
             if let Some(Guards { undo, .. }) = guards.flatten() {
                 let existing = catalogue.own_table(&undo.name);
                 let unused =
@@ -301,6 +308,10 @@ impl Database for Firebird {
             );
         }
         statements
+    }
+
+    fn column_definition(&self, column: &Column) -> String {
+        create::column_definition(column)
     }
 
     fn creation(&mut self, definitions: &[&Definition], catalogue: &Catalogue) -> Result<Creation> {

@@ -39,6 +39,7 @@ impl Carrier<'_> {
             (Kind::Text { max_chars: Some(max), .. }, Some(_)) => format!("VARCHAR({max}) CHARACTER SET OCTETS"),
             (Kind::Text { .. }, Some(_)) | (Kind::Blob { max_bytes: None, .. }, _) => "BLOB SUB_TYPE 0".to_owned(),
             (Kind::Bool, _) => "SMALLINT".to_owned(),
+            (Kind::Decimal(None), _) => "VARCHAR(24)".to_owned(),
             _ => declare(self.column),
         }
     }

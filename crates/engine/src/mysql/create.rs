@@ -174,7 +174,7 @@ fn create_table(creation: &Creation, table: &Table, catalogue: &Catalogue) -> St
     ddl::create_table(Dialect::Mysql, table, &parts, " ENGINE = InnoDB DEFAULT CHARSET = utf8mb4")
 }
 
-fn column_definition(column: &Column) -> String {
+pub fn column_definition(column: &Column) -> String {
     let now = match column.kind {
         Kind::Timestamp(digits) | Kind::Instant(digits) => format!("CURRENT_TIMESTAMP({})", digits.min(6)),
         Kind::Date => "(CURRENT_DATE)".to_owned(),

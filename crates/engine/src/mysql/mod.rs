@@ -223,6 +223,10 @@ impl Database for Mysql {
         undo.flatten().chain(statements).collect()
     }
 
+    fn column_definition(&self, column: &Column) -> String {
+        create::column_definition(column)
+    }
+
     fn creation(&mut self, definitions: &[&Definition], catalogue: &Catalogue) -> Result<Creation> {
         let is_mariadb = self.connection.is_mariadb;
         create::creation(definitions, catalogue, is_mariadb, |name| {

@@ -125,6 +125,7 @@ fn add_column(table: &mut Table, row: &Row) {
         unsized_type: Some(text(&row[5]).to_owned()),
         collation: row[12].as_str().map(str::to_owned),
         nullable: !flag(&row[6]),
+        serial: row[13].as_int(),
         default: default.flatten().filter(|default| *default != ColumnDefault::Literal(Value::Null)),
         name,
         kind,

@@ -208,7 +208,10 @@ impl Database for Postgres {
 
     fn log_statements(&self, log: &Log, existing: Option<&Table>) -> Vec<String> {
         // Without its size, so that the application can widen the column.
-        let declare = |column: &Column| format!("{} {}", column.name, values::cast_type(column));
+        let declare = |column: &Column| match column.kind.int_range() {
+            Some(_) if column.name != "op" => format!("{} bigint", column.name),
+            _ => format!("{} {}", column.name, values::cast_type(column)),
+        };
         let name = quote_table(&log.table);
         // Under a publication of all tables, one without a key would refuse our DELETE.
         let create = |columns: Vec<String>| {
@@ -229,6 +232,10 @@ impl Database for Postgres {
         let functions = old.iter().filter(|routine| routine.table.is_none());
         let drops = functions.map(|function| format!("DROP FUNCTION {}() CASCADE", quote(&function.name)));
         drops.chain(new.iter().map(|routine| routine.sql.clone())).collect()
+    }
+
+    fn column_definition(&self, column: &Column) -> String {
+        create::column_definition(column)
     }
 
     fn creation(&mut self, definitions: &[&Definition], catalogue: &Catalogue) -> Result<Creation> {

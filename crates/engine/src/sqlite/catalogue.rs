@@ -58,6 +58,14 @@ pub fn read(connection: &Connection) -> Result<Catalogue> {
         let (name, on, sql) = (text(&trigger[1]), text(&trigger[2]), text(&trigger[3]));
         if Routine::stem(name).is_some() {
             catalogue.own_triggers.push(OwnTrigger { name: name.to_owned(), table: Some(quote(on)) });
+            // It renames a column in our triggers too, and refuses to drop one that they name.
+            let table = catalogue.tables.iter_mut().find(|table| table.name.eq_ignore_ascii_case(on));
+            let columns = table
+                .filter(|_| Routine::stem(name).is_some_and(|stem| stem.ends_with("_update")))
+                .into_iter()
+                .flat_map(|table| &mut table.columns);
+            let named = columns.filter(|column| sql.contains(&format!("OLD.{} IS NOT", quote(&column.name))));
+            named.zip(0..).for_each(|(column, serial)| column.serial = Some(serial));
         } else if let Some(table) = catalogue.tables.iter_mut().find(|table| table.name.eq_ignore_ascii_case(on)) {
             let events = [("INSERT", Event::Insert), ("UPDATE", Event::Update), ("DELETE", Event::Delete)];
             let event = tokens::split(sql).iter().find_map(|token| events.into_iter().find(|(word, _)| token.is(word)));

@@ -127,20 +127,7 @@ fn statements(creation: &Creation, table: &Table, catalogue: &Catalogue) -> Vec<
     };
     let mut parts = Vec::new();
     for (at, column) in table.columns.iter().enumerate().filter(|(_, column)| !column.generated) {
-        let mut words = vec![quote(&column.name), type_name(&column.native)];
-        if rowid_alias(table) == Some(at) {
-            words.push("PRIMARY KEY".to_owned());
-            words.extend(column.auto_numbered.then(|| "AUTOINCREMENT".to_owned()));
-        }
-        words.extend((!column.nullable && rowid_alias(table) != Some(at)).then(|| "NOT NULL".to_owned()));
-        words.extend(column.collation.iter().map(|name| format!("COLLATE {}", quote(name))));
-        words.extend(column.default.iter().map(|default| match (default, &column.kind) {
-            (ColumnDefault::Literal(value), _) => format!("DEFAULT {}", literal(Dialect::Sqlite, value)),
-            (ColumnDefault::Now, Kind::Date) => "DEFAULT CURRENT_DATE".to_owned(),
-            (ColumnDefault::Now, Kind::Time(_)) => "DEFAULT CURRENT_TIME".to_owned(),
-            (ColumnDefault::Now, _) => "DEFAULT CURRENT_TIMESTAMP".to_owned(),
-        }));
-        parts.push(words.iter().filter(|word| !word.is_empty()).join(" "));
+        parts.push(column_definition(column, rowid_alias(table) == Some(at)));
     }
     let mut indexes = Vec::new();
     for index in &table.indexes {
@@ -159,6 +146,23 @@ fn statements(creation: &Creation, table: &Table, catalogue: &Catalogue) -> Vec<
     let options = [(Trait::WithoutRowid, " WITHOUT ROWID"), (Trait::Strict, " STRICT")];
     let options = options.iter().filter(|(option, _)| table.has(*option)).map(|(_, words)| words).join(",");
     [vec![ddl::create_table(Dialect::Sqlite, table, &parts, &options)], indexes].concat()
+}
+
+pub fn column_definition(column: &Column, is_rowid: bool) -> String {
+    let mut words = vec![quote(&column.name), type_name(&column.native)];
+    if is_rowid {
+        words.push("PRIMARY KEY".to_owned());
+        words.extend(column.auto_numbered.then(|| "AUTOINCREMENT".to_owned()));
+    }
+    words.extend((!column.nullable && !is_rowid).then(|| "NOT NULL".to_owned()));
+    words.extend(column.collation.iter().map(|name| format!("COLLATE {}", quote(name))));
+    words.extend(column.default.iter().map(|default| match (default, &column.kind) {
+        (ColumnDefault::Literal(value), _) => format!("DEFAULT {}", literal(Dialect::Sqlite, value)),
+        (ColumnDefault::Now, Kind::Date) => "DEFAULT CURRENT_DATE".to_owned(),
+        (ColumnDefault::Now, Kind::Time(_)) => "DEFAULT CURRENT_TIME".to_owned(),
+        (ColumnDefault::Now, _) => "DEFAULT CURRENT_TIMESTAMP".to_owned(),
+    }));
+    words.iter().filter(|word| !word.is_empty()).join(" ")
 }
 
 /// A received type is written as it is if it is a well-known word with at most a size, and is quoted otherwise.

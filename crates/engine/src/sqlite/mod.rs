@@ -17,6 +17,7 @@ use hubcap_capture::log::Log;
 use hubcap_capture::sql::SqlFile;
 use hubcap_capture::sqlite::quote;
 use hubcap_capture::{Replicated, Routine, sql_file};
+use hubcap_model::Column;
 use hubcap_model::{Dialect, Table, Value};
 use hubcap_session::Definition;
 use rusqlite::{Connection, OpenFlags};
@@ -204,6 +205,10 @@ impl Database for Sqlite {
     fn replace_triggers(&self, old: &[&OwnTrigger], new: &[Routine], _: &[Replicated], _: &Catalogue) -> Vec<String> {
         let drops = old.iter().map(|trigger| format!("DROP TRIGGER {}", quote(&trigger.name)));
         drops.chain(new.iter().map(|routine| routine.sql.clone())).collect()
+    }
+
+    fn column_definition(&self, column: &Column) -> String {
+        create::column_definition(column, false)
     }
 
     fn creation(&mut self, definitions: &[&Definition], catalogue: &Catalogue) -> Result<Creation> {

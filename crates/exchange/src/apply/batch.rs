@@ -6,21 +6,24 @@ use std::rc::Rc;
 use anyhow::Result;
 use hubcap_engine::{Database, DbError, ErrorKind, Transaction};
 use hubcap_model::{Key, Seen, SessionId};
+use hubcap_session::codec::{self, Hash};
 use hubcap_session::{Header, Note};
 use itertools::Itertools;
 
+use super::adoption::Adoption;
 use super::purges::{Entangled, Purge};
 use super::writing::Poisoned;
 use super::{Applying, Ledger};
 use crate::conflicts::{self, Found};
-use crate::held::{Action, Waiting};
-use crate::history::{Reader, Timeline, WholeHistory};
+use crate::held::{Action, Step, Waiting};
+use crate::mail::Letter;
+use crate::memo::Memo;
 use crate::node::{Head, Heads, Node, SQL, State};
 use crate::schema::Schema;
 use crate::shelf::{self, Sealed, Shelf, Span};
-use crate::store;
-use crate::truncation::{self, Occasion};
-use crate::{Tally, install, logs, rows};
+use crate::timeline::{Reader, Timeline, WholeHistory};
+use crate::truncation::{self, Moment};
+use crate::{Tally, logs, store};
 
 /// Sessions are folded into one transaction up to this weight. Their keys may overlap, so all of it can be in memory.
 const BATCH_WEIGHT: usize = 24 << 20;
@@ -39,25 +42,57 @@ pub struct Applied {
 }
 
 /// What one transaction applies.
-struct Batch<'a> {
-    sessions: &'a [Sealed],
-    /// The tables to load from all retained sessions instead.
-    adopted: Vec<usize>,
-    /// The heads once it has committed.
-    heads: Heads,
+pub(super) enum Work<'a> {
+    Sessions(&'a [Sealed]),
+    Adoption(&'a Adoption),
+    /// A letter of this node's to itself, with a peer's values for new columns.
+    Corrections(Rc<Header>),
+}
+
+/// One attempt at that.
+pub(super) struct Batch {
+    /// These two as they will be once it has committed.
+    pub heads: Heads,
+    pub memo: Memo,
     is_entangled: bool,
+    poisoned: HashMap<(usize, Key), String>,
+    pub new_conflicts: usize,
+    has_entries: bool,
+}
+
+/// One merge of changes into the tables.
+#[derive(Default)]
+pub(super) struct Pass {
+    pub sessions: Vec<Rc<Header>>,
+    /// Their other tables are passed over.
+    pub tables: Vec<usize>,
+    /// The sessions that the rows of those tables reflect. `None` if they are about to be replaced.
+    pub applied: Option<Seen>,
+    /// Tables whose rows are earlier versions of the incoming ones.
+    pub copies: Vec<usize>,
+    /// These come before the changes.
+    pub steps: Vec<(usize, Key, Step)>,
+    pub found: Vec<Found>,
 }
 
 impl Node {
     /// Applies every stored session whose predecessors are here, and tries the held rows again.
     pub(crate) fn apply(&mut self, problems: &mut Vec<String>) -> Result<Applied> {
         let mut applied = Applied::default();
+        // A lost session must not be applied before the logs are rid of what it carried.
+        if self.memo.recovery.as_ref().is_some_and(|recovery| !recovery.is_sifted()) {
+            return Ok(applied);
+        }
+        if let Some(letter) = self.memo.corrections {
+            let header = Letter::header(&mut *self.db, letter)?;
+            self.apply_batch(&Work::Corrections(header), &mut applied, problems)?;
+        }
         let mut seen = self.heads.seen();
         let mut heads = self.heads.clone();
         let (ready, blocked): (Vec<_>, Vec<_>) = shelf::unapplied(&mut *self.db, &seen)?.into_iter().partition(|sealed| {
             let header = &sealed.header;
             let is_ready = header.seen.iter().all(|id| seen.includes(id));
-            let is_next = is_ready && header.predecessor == heads.hash_of(header.id.origin);
+            let is_next = is_ready && [header.predecessor, Hash::default()].contains(&heads.hash_of(header.id.origin));
             if is_next {
                 seen.advance(header.id);
                 heads.set(header.id.origin, head_of(sealed));
@@ -75,38 +110,23 @@ impl Node {
             self.arrange_ids(&ready.iter().map(|sealed| &*sealed.header).collect_vec(), false)?;
         }
         let counts = self.counts()?;
-        if ready.is_empty() && counts.held + counts.busy == 0 && !self.states.contains(&State::Adopt) {
-            return Ok(applied);
-        }
-        self.observer.start("applying", ready.iter().map(|sealed| sealed.header.rows()).sum());
         let mut rest = ready.as_slice();
-        loop {
-            let sessions = next_batch(&mut rest);
-            let mut heads = self.heads.clone();
-            sessions.iter().for_each(|sealed| heads.set(sealed.header.id.origin, head_of(sealed)));
-            self.apply_batch(
-                Batch { sessions, adopted: Vec::new(), heads, is_entangled: false },
-                &mut applied,
-                problems,
-            )?;
-            applied.tally +=
-                sessions.iter().map(|sealed| Tally { sessions: 1, rows: sealed.header.rows(), bytes: 0 }).sum();
-            if rest.is_empty() {
-                break;
+        if !ready.is_empty() || counts.held + counts.busy > 0 {
+            self.observer.start("applying", ready.iter().map(|sealed| sealed.header.rows()).sum());
+            loop {
+                let sessions = next_batch(&mut rest);
+                self.apply_batch(&Work::Sessions(sessions), &mut applied, problems)?;
+                applied.tally +=
+                    sessions.iter().map(|sealed| Tally { sessions: 1, rows: sealed.header.rows(), bytes: 0 }).sum();
+                if rest.is_empty() {
+                    break;
+                }
             }
         }
-        let adopted = self.states.iter().positions(|state| *state == State::Adopt).collect_vec();
-        if !adopted.is_empty() {
-            self.apply_batch(
-                Batch { sessions: &[], adopted, heads: self.heads.clone(), is_entangled: false },
-                &mut applied,
-                problems,
-            )?;
-        }
-        Ok(applied)
+        self.adopt(&mut applied, problems).map(|()| applied)
     }
 
-    /// Columns that other nodes replicate differently.
+    /// Columns that other nodes merge differently.
     fn mismatches(&self, sessions: &[Sealed]) -> Vec<String> {
         let layouts = sessions
             .iter()
@@ -119,105 +139,112 @@ impl Node {
             };
             let table = &self.schema.tables[table];
             for field in &layout.fields {
-                let column = format!("{}.{}", table.name(), field.name);
-                match table.field_named(&field.name) {
-                    Some(ours) if table.counters[ours] != field.counter => {
-                        problems.push(format!(
-                            "{column} is a counter on only one of {node} and this node; make rpl_fields agree"
-                        ));
-                    }
-                    None if table.plan.all_fields => {
-                        problems.push(format!(
-                            "{node} replicates {column}, which this node lacks; its values are passed over"
-                        ));
-                    }
-                    _ => {}
+                if table.field_named(&field.name).is_some_and(|ours| table.counters[ours] != field.counter) {
+                    let column = format!("{}.{}", table.name(), field.name);
+                    problems.push(format!(
+                        "{column} is a counter on only one of {node} and this node; make rpl_fields agree"
+                    ));
                 }
             }
         }
         problems.into_iter().sorted().collect()
     }
 
-    fn apply_batch(&mut self, mut batch: Batch<'_>, applied: &mut Applied, problems: &mut Vec<String>) -> Result<()> {
-        let (mut poisoned, mut deadlocks) = (HashMap::new(), 0);
-        let (new_conflicts, has_entries) = loop {
+    pub(super) fn apply_batch(
+        &mut self,
+        work: &Work<'_>,
+        applied: &mut Applied,
+        problems: &mut Vec<String>,
+    ) -> Result<()> {
+        let (mut poisoned, mut is_entangled, mut deadlocks) = (HashMap::new(), false, 0);
+        let batch = loop {
+            let (heads, memo) = (self.heads.clone(), self.memo.clone());
+            let mut batch =
+                Batch { heads, memo, is_entangled, poisoned: poisoned.clone(), new_conflicts: 0, has_entries: false };
             self.observer.reached("apply.before_begin")?;
             self.db.begin(Transaction::Write)?;
-            let error = match self.apply_within(&mut batch, &poisoned).and_then(|done| self.db.commit().map(|()| done))
-            {
-                Ok(done) => break done,
-                Err(error) => error,
-            };
+            let Err(error) = self.apply_within(work, &mut batch).and_then(|()| self.db.commit()) else { break batch };
             let _ = self.db.rollback();
             let is_deadlock =
                 error.downcast_ref::<DbError>().is_some_and(|error| error.kind == ErrorKind::Busy && error.rolled_back);
             match error.downcast::<Poisoned>() {
                 Ok(Poisoned { table, key, reason }) => _ = poisoned.insert((table, key), reason),
-                Err(error) if error.is::<Entangled>() => batch.is_entangled = true,
+                Err(error) if error.is::<Entangled>() => is_entangled = true,
                 Err(_) if is_deadlock && deadlocks < DEADLOCK_RETRIES => deadlocks += 1,
                 Err(error) => return Err(error),
             }
         };
-        self.heads = batch.heads;
-        batch.adopted.iter().for_each(|table| self.states[*table] = State::Live);
-        applied.new_conflicts += new_conflicts;
+        (self.heads, self.memo) = (batch.heads, batch.memo);
+        if let Work::Adoption(adoption) = work {
+            adoption.tables.iter().for_each(|table| self.states[*table] = State::Live);
+        }
+        applied.new_conflicts += batch.new_conflicts;
         self.observer.reached("apply.after_commit")?;
         // A revival must be a session before anything else is merged with its row.
-        if has_entries {
+        if batch.has_entries || matches!(work, Work::Adoption(_)) {
             applied.packed += self.pack(problems)?;
         }
         Ok(())
     }
 
-    /// Returns how many conflicts are new, and whether anything was added to the logs.
-    fn apply_within(
-        &mut self,
-        batch: &mut Batch<'_>,
-        poisoned: &HashMap<(usize, Key), String>,
-    ) -> Result<(usize, bool)> {
-        let (schema, next_session, applied) = (&*self.schema, self.next_session(), self.heads.seen());
-        let (db, is_adopting) = (&mut *self.db, !batch.adopted.is_empty());
-        let mut sessions = batch.sessions.iter().map(|sealed| Rc::clone(&sealed.header)).collect_vec();
-        let mut nearby = Vec::new();
-        if is_adopting {
-            sessions = Shelf::Retained.headers(db, &Span::headers_between(&Seen::default(), &applied))?;
-            let defined =
-                sessions.iter().flat_map(|session| &session.tables).filter(|table| table.definition.is_some());
-            let defined: HashSet<_> = defined.filter_map(|table| schema.table_named(&table.layout.table)).collect();
-            batch.adopted.retain(|table| defined.contains(table));
-        } else {
-            nearby = nearby_sessions(db, &sessions, &applied)?;
-        }
-        let mut incoming = Timeline::of_each(schema, &sessions)?;
-        for (table, timeline) in incoming.iter_mut().enumerate() {
-            if !(if is_adopting { batch.adopted.contains(&table) } else { self.states[table] != State::Adopt }) {
-                *timeline = Timeline::default();
+    fn apply_within(&mut self, work: &Work<'_>, batch: &mut Batch) -> Result<()> {
+        let tables = self.states.iter().positions(|state| *state != State::Adopt).collect();
+        let live = Pass { tables, applied: Some(self.heads.seen()), ..Pass::default() };
+        match work {
+            Work::Adoption(adoption) => self.adopt_within(adoption, batch)?,
+            Work::Corrections(letter) => {
+                batch.memo.corrections = None;
+                self.pass(Pass { sessions: vec![Rc::clone(letter)], ..live }, batch)?;
+            }
+            Work::Sessions(sealed) => {
+                sealed.iter().for_each(|sealed| batch.heads.set(sealed.header.id.origin, head_of(sealed)));
+                let sessions = sealed.iter().map(|sealed| Rc::clone(&sealed.header)).collect_vec();
+                let recovered =
+                    batch.memo.recovery.take_if(|recovery| sessions.iter().any(|session| session.id == recovery.lost));
+                let steps = recovered.map(|recovery| recovery.steps(&self.schema)).unwrap_or_default();
+                let found = notes(&mut *self.db, sealed)?;
+                self.pass(Pass { sessions, steps, found, ..live }, batch)?;
+                let db = &mut *self.db;
+                let now = store::now(db)?;
+                batch.heads.save(db, &self.heads)?;
+                batch.memo.take_in(db, sealed.iter().map(|sealed| &*sealed.header))?;
+                let received = sealed.iter().map(|Sealed { header, .. }| {
+                    vec![
+                        header.id.origin.into(),
+                        header.id.number.into(),
+                        now.into(),
+                        header.highest_stamp.into(),
+                        header.rows().into(),
+                    ]
+                });
+                store::insert_rows(db, SQL.get("add_received"), received)?;
             }
         }
+        batch.memo.save(&mut *self.db, &self.memo)?;
+        self.observer.reached("apply.before_commit")
+    }
+
+    pub(super) fn pass(&mut self, pass: Pass, batch: &mut Batch) -> Result<()> {
+        let (schema, next_session, db) = (&*self.schema, self.next_session(), &mut *self.db);
+        let nearby =
+            pass.applied.as_ref().map_or(Ok(Vec::new()), |applied| nearby_sessions(db, &pass.sessions, applied))?;
+        let mut incoming = Timeline::of_each(schema, &pass.sessions)?;
+        (0..incoming.len())
+            .filter(|table| !pass.tables.contains(table))
+            .for_each(|table| incoming[table] = Timeline::default());
         let mut pending = vec![HashMap::new(); schema.tables.len()];
         for table in logs::with_entries(db, &schema.logs)?.into_iter().positions(|has_entries| has_entries) {
             pending[table] = logs::pending(db, &schema.logs[table])?;
         }
-        let mut is_copy = vec![false; schema.tables.len()];
-        for &table in &batch.adopted {
-            is_copy[table] = !rows::is_empty(db, &schema.tables[table].table)? || !pending[table].is_empty();
-            if is_copy[table] {
-                install::recheck_copy(db, &schema.tables[table], &incoming[table], &pending[table], &*self.observer)?;
-            }
-            db.query(SQL.get("capture_is_live"), &[schema.tables[table].id.into()])?;
-        }
-        if is_adopting {
-            self.observer.start("loading", incoming.iter().map(Timeline::rows).sum());
-        }
-
         let now = store::now(db)?;
-        let ledger = Ledger {
+        let mut ledger = Ledger {
             waiting: Waiting::load(db, schema)?,
-            found: notes(db, batch.sessions)?,
+            found: pass.found,
             entries: vec![Vec::new(); schema.tables.len()],
             revived: HashSet::new(),
             markers: Vec::new(),
         };
+        pass.steps.into_iter().for_each(|(table, key, step)| ledger.waiting.add(table, key, step));
         let had_steps = ledger.waiting.tables.iter().map(|steps| !steps.is_empty()).collect_vec();
         db.begin_apply(&schema.tables, &schema.catalogue)?;
         let mut applying = Applying {
@@ -229,14 +256,18 @@ impl Node {
             reader: Reader::new(Shelf::Retained),
             incoming: &incoming,
             nearby: &Timeline::of_each(schema, &nearby)?,
-            whole_history: WholeHistory::of(applied),
-            sessions: sessions.iter().map(|session| (session.id, Rc::clone(session))).collect(),
+            whole_history: WholeHistory::of(self.heads.seen()).without(if pass.applied.is_none() {
+                &pass.tables
+            } else {
+                &[]
+            }),
+            sessions: pass.sessions.iter().map(|session| (session.id, Rc::clone(session))).collect(),
             older_sessions: HashMap::new(),
-            is_copy,
+            is_copy: (0..schema.tables.len()).map(|table| pass.copies.contains(&table)).collect(),
             pending,
             moved: vec![HashSet::new(); schema.tables.len()],
             vacated: vec![HashMap::new(); schema.tables.len()],
-            poisoned,
+            poisoned: &batch.poisoned,
             is_posting: false,
             purge: (!batch.is_entangled).then(Purge::default),
             deletes_put_off: 0,
@@ -249,21 +280,11 @@ impl Node {
         let Applying { ledger, new_conflicts: stored_early, .. } = applying;
         db.end_apply()?;
         let written = (0..incoming.len()).filter(|table| !incoming[*table].is_empty() || had_steps[*table]);
-        truncation::watch(db, schema, written, Occasion::Apply)?;
-
+        truncation::watch(db, schema, &mut batch.memo, written, Moment::Apply)?;
         let (new_conflicts, has_entries) = ledger.save(db, schema, &batch.heads, now)?;
-        batch.heads.save(db, &self.heads)?;
-        let received = batch.sessions.iter().map(|Sealed { header, .. }| {
-            vec![
-                header.id.origin.into(),
-                header.id.number.into(),
-                now.into(),
-                header.highest_stamp.into(),
-                header.rows().into(),
-            ]
-        });
-        store::insert_rows(db, SQL.get("add_received"), received)?;
-        self.observer.reached("apply.before_commit").map(|()| (stored_early + new_conflicts, has_entries))
+        batch.new_conflicts += stored_early + new_conflicts;
+        batch.has_entries |= has_entries;
+        Ok(())
     }
 }
 
@@ -318,8 +339,8 @@ fn nearby_sessions(db: &mut dyn Database, incoming: &[Rc<Header>], applied: &See
 fn notes(db: &mut dyn Database, sessions: &[Sealed]) -> Result<Vec<Found>> {
     let mut found = Vec::new();
     for Sealed { header, .. } in sessions.iter().filter(|sealed| !sealed.header.notes.is_empty()) {
-        let mut parts = Shelf::Retained.read(db, &[Span::parts(header.id, &header.notes)])?;
-        found.extend(Note::decode(&shelf::take_blob(&mut parts, header, &header.notes)?)?.into_iter().map(Found::from));
+        let notes: Vec<Note> = codec::unpack(&Shelf::Retained.blob(db, header, &header.notes)?)?;
+        found.extend(notes.into_iter().map(Found::from));
     }
     Ok(found)
 }

@@ -14,8 +14,8 @@ use super::Applying;
 use super::planning::{Current, Planned};
 use crate::conflicts::Found;
 use crate::held::{Action, Step, WaitKind};
-use crate::history::Recorded;
 use crate::rows::Rows;
+use crate::timeline::Recorded;
 
 impl Applying<'_> {
     pub(super) fn sets_doc_field(&self, table: usize, cells: &Edits) -> bool {

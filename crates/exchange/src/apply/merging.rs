@@ -1,7 +1,8 @@
 //! Merges the incoming changes of each key with the retained ones, and folds the outcome into that key's steps.
 
 use anyhow::Result;
-use hubcap_model::Key;
+use hubcap_model::counter;
+use hubcap_model::{Key, Value};
 use hubcap_session::merge::{self, Edit, Effect, KeyHistory, Outcome, RowId, Version};
 use hubcap_session::{Loss, Op};
 use itertools::Itertools;
@@ -10,8 +11,8 @@ use super::Applying;
 use super::planning::Planned;
 use crate::conflicts::Found;
 use crate::held::{Action, Step};
-use crate::history::Recorded;
 use crate::rows::Rows;
+use crate::timeline::Recorded;
 
 fn versions<'a>(retained: &'a [Recorded], incoming: &'a [Recorded]) -> Vec<Version<'a>> {
     retained
@@ -38,7 +39,10 @@ impl Applying<'_> {
             && keys.iter().any(|key| !self.ledger.waiting.at(table, key).is_empty());
         let is_known =
             self.is_copy[table] || !self.moved[table].is_empty() || has_steps || self.has_pending(table, keys);
-        if is_known || replicated.document.is_some() {
+        if is_known
+            || replicated.document.is_some()
+            || changes.iter().copied().flatten().any(|recorded| recorded.change.repairs)
+        {
             return None;
         }
         let is_isolated = self.schema.is_isolated(table);
@@ -123,13 +127,36 @@ impl Applying<'_> {
         Ok((0..keys.len()).map(merge).collect())
     }
 
+    /// No session ever had what a repair overwrites, so only this node can keep it. A value that an ordinary change in
+    /// the batch replaces was merely behind.
+    fn record_repaired(&mut self, table: usize, key: &Key, row: &[Value], incoming: &[Recorded], outcome: &Outcome) {
+        let (repairs, others): (Vec<_>, Vec<_>) = incoming.iter().partition(|recorded| recorded.change.repairs);
+        let Some(repair) = repairs.last().filter(|_| others.iter().all(|other| other.change.op == Op::Update)) else {
+            return;
+        };
+        let replicated = &self.schema.tables[table];
+        let overwritten = outcome.edits.iter().filter_map(|(field, edit)| {
+            let mut cells = others.iter().filter_map(|other| other.change.cell(*field));
+            let lost =
+                cells.try_fold(row[*field].clone(), |sum, cell| Some(counter::add(&sum, cell.difference.as_ref()?)))?;
+            let kept = edit.applied_to(&row[*field]);
+            (!replicated.field(*field).already_holds(&lost, &kept)).then_some(Loss::Value { field: *field, lost, kept })
+        });
+        let losses = match outcome.effect {
+            Effect::Remove => vec![Loss::Row(row.iter().cloned().enumerate().collect())],
+            _ => overwritten.collect(),
+        };
+        let found = |loss| Found::new(replicated, key, loss, self.next_session, repair.session.id.origin, true);
+        self.ledger.found.extend(losses.into_iter().map(found).collect_vec());
+    }
+
     fn merge(
         &mut self,
         table: usize,
         key: &Key,
         retained: &[Recorded],
         incoming: &[Recorded],
-        row: Option<&[hubcap_model::Value]>,
+        row: Option<&[Value]>,
     ) -> Vec<Step> {
         let replicated = &self.schema.tables[table];
         let is_natural = replicated.plan.natural_keys;
@@ -159,6 +186,9 @@ impl Applying<'_> {
                     cells.extend(whole.into_iter().enumerate());
                 }
                 self.ledger.found.push(Found::new(replicated, key, lost.loss, lost.loser, lost.winner, false));
+            }
+            if let Some(row) = row.filter(|_| steps.steps.is_empty() && !self.is_copy[table]) {
+                self.record_repaired(table, key, row, incoming, &outcome);
             }
             if outcome.revived {
                 self.ledger.revived.insert((table, key.clone()));

@@ -9,8 +9,9 @@
 //! 3. `deletes` removes rows, children first, or revives them. `purges` does that in chunks where they are many.
 //! 4. The waiting steps are tried again, `swaps` unties unique values, and `documents` are posted.
 //!
-//! Whatever still waits is held.
+//! Whatever still waits is held. `adoption` loads a table that is new to this node in the same way.
 
+mod adoption;
 mod batch;
 mod deletes;
 mod documents;
@@ -34,12 +35,13 @@ use itertools::Itertools;
 
 use crate::conflicts::{self, Found};
 use crate::held::{Action, Step, Waiting};
-use crate::history::{Reader, Recorded, Timeline, WholeHistory};
 use crate::node::Heads;
 use crate::rows::Rows;
 use crate::schema::Schema;
 use crate::store::Savepoint;
+use crate::timeline::{Reader, Recorded, Timeline, WholeHistory};
 use crate::{Observer, logs};
+pub use adoption::Existing;
 pub use batch::Applied;
 use planning::{Current, Planned};
 pub use swaps::placeholders;

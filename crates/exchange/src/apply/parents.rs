@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use hubcap_engine::Verb;
 use hubcap_model::{Key, SessionId};
 use hubcap_session::merge::KeyHistory;
@@ -163,8 +163,8 @@ impl Applying<'_> {
             return Ok(Rc::clone(session));
         }
         let session = Shelf::Retained.headers(self.db, &[Span::header(id)])?.pop();
-        let session =
-            session.with_context(|| format!("session {} of {} is missing from rpl_blob", id.number, id.origin))?;
+        // A row that came in an image has no session, and means the oldest parent.
+        let session = session.unwrap_or_else(|| Rc::new(Header { id, ..Header::default() }));
         Ok(Rc::clone(self.older_sessions.entry(id).or_insert(session)))
     }
 }

@@ -25,16 +25,12 @@ pub struct Purge(Vec<(usize, Vec<u8>)>);
 
 type Deletes = Vec<(Key, Step)>;
 
-fn unpack(chunk: &[u8]) -> Result<Deletes> {
-    codec::from_bytes(&codec::decompress(chunk)?)
-}
-
 impl Applying<'_> {
     pub(super) fn put_off_deletes(&mut self, table: usize, deletes: Deletes) -> Result<()> {
         self.deletes_put_off += deletes.len();
         match &mut self.purge {
             Some(purge) if self.deletes_put_off > WAITING_DELETES && !deletes.is_empty() => {
-                purge.0.push((table, codec::compress([codec::to_bytes(&deletes).as_slice()])?));
+                purge.0.push((table, codec::pack(&deletes)?));
             }
             _ => deletes.into_iter().for_each(|(key, step)| self.ledger.waiting.push(table, key, step)),
         }
@@ -45,7 +41,9 @@ impl Applying<'_> {
     pub(super) fn recall_deletes(&mut self, table: usize) -> Result<()> {
         for (_, chunk) in self.purge.iter_mut().flat_map(|purge| purge.0.extract_if(.., move |chunk| chunk.0 == table))
         {
-            unpack(&chunk)?.into_iter().for_each(|(key, step)| self.ledger.waiting.push(table, key, step));
+            codec::unpack::<Deletes>(&chunk)?
+                .into_iter()
+                .for_each(|(key, step)| self.ledger.waiting.push(table, key, step));
         }
         Ok(())
     }
@@ -58,7 +56,7 @@ impl Applying<'_> {
         for table in (0..self.schema.tables.len()).rev() {
             // Within a table too, a child is likely to have the higher key.
             while let Some((_, chunk)) = chunks.pop_if(|chunk| chunk.0 == table) {
-                let deletes = unpack(&chunk)?;
+                let deletes = codec::unpack::<Deletes>(&chunk)?;
                 let keys = deletes.iter().map(|(key, _)| key.clone()).collect();
                 deletes.into_iter().for_each(|(key, step)| self.ledger.waiting.push(table, key, step));
                 self.delete_outright(table, keys)?;

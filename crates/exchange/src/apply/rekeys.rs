@@ -14,9 +14,9 @@ use itertools::Itertools;
 
 use super::Applying;
 use super::swaps::placeholders;
-use crate::history::Recorded;
 use crate::rows::{self, Rows};
 use crate::schema::Link;
+use crate::timeline::Recorded;
 
 struct Move<'a> {
     from: Key,

@@ -3,7 +3,7 @@
 //! Everything is checked before anything changes. Each step can be repeated, so a run that was killed is finished by
 //! running it again.
 
-mod compare;
+mod columns;
 mod selection;
 mod setup;
 
@@ -13,20 +13,24 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
 use hubcap_engine::{Address, Database, Open, Transaction};
-use hubcap_model::{Origin, Seen};
 use hubcap_session::Header;
 use itertools::Itertools;
 
-use crate::history::Timeline;
-use crate::hub::Hub;
+use crate::copies::{Comparison, Differences};
+use crate::hub::{Hub, Member};
+use crate::mail::Invitation;
+use crate::memo::{Memo, Slot};
 use crate::node::{Heads, Identity, Node, State};
+use crate::pruning::Retention;
+use crate::published::Published;
 use crate::shelf::{Shelf, Span};
-use crate::{Observer, SyncOptions, SyncReport, numbering, rows, triggers, truncation};
-use compare::Comparison;
-pub use compare::recheck_copy;
-use selection::Published;
-pub use selection::Selection;
+use crate::snapshot::SnapshotFile;
+use crate::timeline::Timeline;
+use crate::truncation::{self, Moment};
+use crate::{Observer, SyncOptions, SyncReport, numbering, rows, triggers};
 use setup::Setup;
+
+pub use selection::Selection;
 
 #[derive(Clone, Debug, Default)]
 pub struct InstallOptions {
@@ -36,6 +40,13 @@ pub struct InstallOptions {
     pub archive: Option<PathBuf>,
     /// What text without a declared character set is in.
     pub encoding: Option<String>,
+    /// A file that `snapshot` has made for this node.
+    pub from: Option<PathBuf>,
+    /// The database is a copy of a node, and is to become `node`.
+    pub clone: bool,
+    /// `hub` is to take the place of a hub that is lost.
+    pub move_hub: bool,
+    pub add_columns: bool,
     pub dry_run: bool,
 }
 
@@ -63,10 +74,24 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
     let mut db = address.open(Open::OrPretend).with_context(|| address.to_string())?;
     let installed = Identity::read(&mut *db).with_context(|| address.to_string())?;
     let is_new = installed.is_none();
-    let (mut identity, mut hub, sessions) = match installed {
-        Some(identity) => revisit(&mut *db, identity, options)?,
-        None => introduce(address, options)?,
+    let (snapshot, mut report) =
+        (options.from.as_deref().map(SnapshotFile::open).transpose()?, InstallReport::default());
+    ensure!(
+        !is_new || !(options.clone || options.move_hub),
+        "{address} is not a node, so it has no use for --clone or --move"
+    );
+    let Start { mut identity, mut hub, published, sessions } = match (installed, &snapshot) {
+        (Some(identity), _) => revisit(&mut *db, address, identity, options, &observer, &mut report)?,
+        (None, Some(snapshot)) => accept(snapshot.invitation(), snapshot.header().network, options)?,
+        (None, None) => introduce(address, options)?,
     };
+    if let Some(snapshot) = &snapshot {
+        ensure!(
+            snapshot.invitation().member.origin == identity.origin,
+            "the snapshot is for another node than this one, which is {}",
+            identity.name
+        );
+    }
     if let Some(archive) = &options.archive {
         identity.archive = Some(std::path::absolute(archive)?);
     }
@@ -78,7 +103,7 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
         );
         db.set_encoding(known)?;
     }
-    let published = Published::of(&sessions);
+
     let setup = Setup::plan(&mut *db, &options.selection, &published, is_new)?;
     if setup.schema.tables.is_empty() && is_new {
         if address.file().is_some_and(|file| !file.exists()) {
@@ -89,21 +114,18 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
             "no table to replicate; pass --all or --table NAME, or check that --hub names the network's hub{reasons}"
         );
     }
-    ensure_copies(&mut *db, hub.as_mut(), &setup, &sessions, &*observer)?;
+    ensure_copies(&mut *db, hub.as_mut(), &setup, &published, &sessions, &*observer)?;
 
     if let Some(hub) = &mut hub {
         let mut roster = hub.find_roster(identity.origin)?;
-        roster.iter_mut().for_each(|roster| {
-            roster
-                .members
-                .retain(|member| member.departed || member.name.to_lowercase() != identity.name.to_lowercase())
-        });
+        roster.iter_mut().for_each(|roster| roster.members.retain(|member| !member.is_called(&identity.name)));
         identity.lane = numbering::choose_lane(&mut *db, &setup.schema, roster.as_ref())?;
     }
 
-    let mut report = setup.report(&identity, is_new, published.0.is_empty());
+    let earlier = std::mem::replace(&mut report, setup.report(&identity, is_new, published.names().next().is_none()));
+    report.notes.extend(earlier.notes);
     if options.dry_run {
-        report.script = setup.script(&mut *db)?;
+        report.script = [earlier.script, setup.script(&mut *db)?].concat();
         if let Some(hub) = &mut hub {
             report.script.extend(hub.missing_tables()?.into_iter().map(|sql| format!("-- on the hub\n{sql}")));
         }
@@ -113,16 +135,20 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
         triggers::ensure_alone(&mut *db)?;
     }
     if is_new {
-        let mut hub = Hub::open(options.hub.as_ref().context("a new node needs --hub")?, Open::OrCreate)?;
-        identity.slot = hub.register(&identity, db.capabilities().counters_climb).with_context(|| hub.context())?;
+        if let (Some(address), None) = (&options.hub, &snapshot) {
+            let mut hub = Hub::open(address, Open::OrCreate)?;
+            let listed = hub.found(identity.network, Retention::default()).and_then(|roster| {
+                ensure!(
+                    roster.network == identity.network,
+                    "another node has just founded a network here; run this command again to join it"
+                );
+                hub.register(&identity.member(&*db))
+            });
+            identity.slot = listed.with_context(|| hub.context())?;
+        }
         db = address.open(Open::OrCreate)?;
         db.lock_run().with_context(|| address.to_string())?;
         identity.encoding.iter().try_for_each(|name| db.set_encoding(name))?;
-    } else if !setup.removed.is_empty() || truncation::is_reported(&mut *db)? {
-        // What was logged under the old arrangement travels under it. A table that is gone has nothing to say.
-        if let Ok(mut node) = Node::open_to_read(address) {
-            node.pack(&mut Vec::new())?;
-        }
     }
     observer.reached("install.before_commit")?;
     setup.carry_out(&mut *db, &identity, is_new).with_context(|| address.to_string())?;
@@ -131,80 +157,158 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
     let advice = options.hub.iter().chain([address]).filter_map(Address::password_advice).unique();
     report.notes.extend(advice.map(|advice| format!("No password is stored. For runs without one, {advice}.")));
     let mut node = Node::load(db, address, observer)?;
-    let schema = Rc::clone(&node.schema);
-    let live = node.states.iter().positions(|state| *state == State::Live);
-    node.db.transact(Transaction::Snapshot, |db| truncation::watch(db, &schema, live, truncation::Occasion::Look))?;
+    let live = node.tables_in(State::Live).into_iter();
+    node.memo.amend(&mut *node.db, Transaction::Snapshot, |db, memo| {
+        truncation::watch(db, &node.schema, memo, live, Moment::Look)
+    })?;
+    let mut sessions = sessions.iter().map(|session| Header::clone(session)).collect_vec();
+    if let Some(snapshot) = snapshot {
+        let Invitation { members, retention, .. } = snapshot.invitation();
+        if is_new || node.memo.members.is_empty() {
+            node.memo.change(&mut *node.db, |memo| (memo.members, memo.retention) = (members.clone(), *retention))?;
+        }
+        sessions.push(snapshot.header().clone());
+        node.take_snapshot(snapshot)?;
+    }
     report.archive = Some(node.archive_folder()?);
-    report.notes.extend(node.arrange_ids(&sessions.iter().map(|session| &**session).collect_vec(), is_new)?);
+    if options.clone {
+        report.sync = Some(node.sync(&SyncOptions { hub: options.hub.clone(), offline: false })?);
+    }
+    report.notes.extend(node.arrange_ids(&sessions.iter().collect_vec(), is_new)?);
     if let Some(hub) = options.hub.as_ref() {
         report.notes.extend(node.id_lifetimes(&node.connect_hub(Some(hub))?.roster(identity.origin)?));
     }
-    if options.hub.is_some() || node.states.iter().any(|state| *state != State::Live) {
+    let needs_hub =
+        options.hub.is_some() || options.add_columns || node.states.iter().any(|state| *state != State::Live);
+    if options.from.is_some() && options.hub.is_none() {
+        report.sync = Some(node.replay(&[])?.sync);
+    } else if needs_hub && report.sync.is_none() {
         report.sync = Some(node.sync(&SyncOptions { hub: options.hub.clone(), offline: false })?);
     }
     Ok(report)
 }
 
-/// The identity, the hub if sessions are to be read from there, and the sessions that define the network's tables.
-type Standing = (Identity, Option<Hub>, Vec<Rc<Header>>);
+/// What an install starts from.
+struct Start {
+    identity: Identity,
+    /// If `sessions` are to be read from there.
+    hub: Option<Hub>,
+    published: Published,
+    /// Those that are not pruned.
+    sessions: Vec<Rc<Header>>,
+}
 
-fn introduce(address: &Address, options: &InstallOptions) -> Result<Standing> {
+fn introduce(address: &Address, options: &InstallOptions) -> Result<Start> {
     let (Some(hub_address), Some(name)) = (&options.hub, &options.node) else {
         bail!("{address} is not a node yet; give its hub and its name, as in --hub hub.db --node shop1");
     };
-    let name = name.trim();
-    ensure!(
-        (1..=64).contains(&name.chars().count()) && !name.chars().any(char::is_control),
-        "a node's name has 1 to 64 printable characters; choose another --node"
-    );
-    // The time above random bits, so that a tie between two edits goes to the younger node and not by chance.
-    let random = || (chrono::Utc::now().timestamp_millis().rem_euclid(1 << 42) << 21) + rand::random_range(1..1 << 21);
-    let origin = Origin(random());
+    let (name, origin) = (Identity::checked_name(name)?, Identity::draw_origin());
     let mut hub = Hub::open(hub_address, Open::OrPretend)?;
     let mut read_network = || {
-        let Some(roster) = hub.find_roster(origin)? else { return Ok((random(), Vec::new())) };
-        roster.vacancy(name)?;
-        let sessions = Shelf::Hub.headers(&mut *hub.db, &Span::headers_between(&Seen::default(), &roster.heads()))?;
-        anyhow::Ok((roster.network, sessions))
+        let Some(roster) = hub.find_roster(origin)? else {
+            return Ok((Identity::draw_origin().0, Published::default(), Vec::new()));
+        };
+        roster.vacancy(&name)?;
+        let sessions =
+            Shelf::Hub(origin).headers(&mut *hub.db, &Span::headers_between(&roster.floor(), &roster.heads()))?;
+        anyhow::Ok((roster.network, hub.published()?, sessions))
     };
-    let (network, sessions) = read_network().with_context(|| format!("hub {hub_address}"))?;
-    let (name, hub_address) = (name.to_owned(), hub_address.to_string());
-    let identity = Identity {
-        network,
-        origin,
-        name,
-        slot: 0,
-        lane: None,
-        keeps_to_blocks: false,
-        hub: hub_address,
-        archive: None,
-        encoding: None,
-        clock_offset: 0,
-        last_contact: None,
-    };
-    Ok((identity, Some(hub), sessions))
+    let (network, mut published, sessions) = read_network().with_context(|| format!("hub {hub_address}"))?;
+    sessions.iter().for_each(|session| _ = published.absorb(session));
+    let identity = Identity { network, origin, name, hub: hub_address.to_string(), ..Identity::default() };
+    Ok(Start { identity, hub: Some(hub), published, sessions })
 }
 
-fn revisit(db: &mut dyn Database, mut identity: Identity, options: &InstallOptions) -> Result<Standing> {
+fn accept(invitation: &Invitation, network: i64, options: &InstallOptions) -> Result<Start> {
+    let Member { origin, name, slot, .. } = invitation.member.clone();
+    if let Some(typed) = options.node.as_ref().filter(|typed| !invitation.member.is_called(typed)) {
+        bail!("the snapshot is for the node {name}, not {typed}; make another with `hubcap snapshot --for {typed}`");
+    }
+    let hub = options.hub.as_ref().map_or(invitation.hub.clone(), Address::to_string);
+    let identity = Identity { network, origin, name, slot, hub, ..Identity::default() };
+    Ok(Start { identity, hub: None, published: invitation.published.clone(), sessions: Vec::new() })
+}
+
+fn revisit(
+    db: &mut dyn Database,
+    address: &Address,
+    mut identity: Identity,
+    options: &InstallOptions,
+    observer: &Rc<dyn Observer>,
+    report: &mut InstallReport,
+) -> Result<Start> {
     if !options.dry_run {
         db.lock_run()?;
     }
-    if let Some(name) = options.node.as_ref().filter(|name| name.trim().to_lowercase() != identity.name.to_lowercase())
-    {
+    let name = options.node.as_ref().filter(|name| name.trim().to_lowercase() != identity.name.to_lowercase());
+    if let Some(name) = name.filter(|_| !options.clone) {
         bail!(
-            "this database is node {}, not {name}; if it is a copy that is to become a new node, run `hubcap uninstall --copy` on it first",
+            "this database is node {}, not {name}; if it is a copy that is to become a new node, add --clone",
             identity.name
         );
     }
-    if let Some(address) = options.hub.as_ref().filter(|address| address.to_string() != identity.hub) {
-        let mut hub = Hub::open(address, Open::Existing)?;
-        hub.roster(identity.origin)
-            .and_then(|roster| roster.member(&identity).map(|_| ()))
+    ensure!(!options.clone || options.node.is_some(), "--clone needs the new node's name, as in --node shop2");
+    let mut hub_address = identity.hub.clone();
+    if let Some(address) =
+        options.hub.as_ref().filter(|address| options.move_hub || address.to_string() != identity.hub)
+    {
+        let mut hub = Hub::open(
+            address,
+            if !options.move_hub {
+                Open::Existing
+            } else if options.dry_run {
+                Open::OrPretend
+            } else {
+                Open::OrCreate
+            },
+        )?;
+        let roster = match (options.move_hub, options.dry_run) {
+            (true, false) => hub.found(identity.network, Slot::Memo.read::<Memo>(db)?.retention).map(Some),
+            (true, true) => hub.find_roster(identity.origin),
+            (false, _) => hub.roster(identity.origin).map(Some),
+        };
+        roster
+            .and_then(|roster| roster.map_or(Ok(()), |roster| roster.check_network(&identity)))
             .with_context(|| hub.context())?;
-        identity.hub = address.to_string();
+        hub_address = address.to_string();
     }
-    let applied = Heads::read(db)?.seen();
-    Ok((identity, None, Shelf::Retained.headers(db, &Span::headers_between(&Seen::default(), &applied))?))
+    // If a table is gone, the node does not load, and has nothing to pack until that is settled.
+    match Node::connect(address, Rc::clone(observer), false) {
+        Ok(mut node) => {
+            let published = Published::read(&mut *node.db)?;
+            let additions = if options.add_columns {
+                columns::additions(&mut *node.db, &node.schema, &published)?
+            } else {
+                Vec::new()
+            };
+            for (column, statements) in additions {
+                if !options.dry_run {
+                    node.db.transact(Transaction::Define, |db| triggers::run_all(db, &statements))?;
+                }
+                report.notes.push(format!("Added the column {column}"));
+                report.script.extend(statements);
+            }
+            if !options.dry_run {
+                node.reload()?;
+                name.map_or(Ok(()), |name| node.become_clone(name, options.hub.as_ref()))?;
+                node.follow_schema()?;
+                // What was logged under the old arrangement travels under it.
+                node.pack(&mut Vec::new())?;
+                report.notes.append(&mut node.news);
+                identity = node.identity;
+            }
+        }
+        Err(error) if options.clone || options.add_columns => return Err(error),
+        Err(_) => {}
+    }
+    let (floor, applied) = (Slot::Memo.read::<Memo>(db)?.floor, Heads::read(db)?.seen());
+    let sessions = Shelf::Retained.headers(db, &Span::headers_between(&floor, &applied))?;
+    Ok(Start {
+        identity: Identity { hub: hub_address, ..identity },
+        hub: None,
+        published: Published::read(db)?,
+        sessions,
+    })
 }
 
 /// Fails, saying how, if a table that the network knows has other rows here.
@@ -212,21 +316,29 @@ fn ensure_copies(
     db: &mut dyn Database,
     mut hub: Option<&mut Hub>,
     setup: &Setup,
+    published: &Published,
     sessions: &[Rc<Header>],
     observer: &dyn Observer,
 ) -> Result<()> {
     let (timelines, mut differences) = (Timeline::of_each(&setup.schema, sessions)?, Vec::new());
     for (table, timeline) in setup.schema.tables.iter().zip(&timelines).filter(|(table, _)| setup.is_to_compare(table))
     {
-        if !rows::is_empty(db, &table.table)? {
+        // A table that comes as an image is compared when that is here.
+        let is_whole =
+            published.get(table.name()).is_some_and(|known| sessions.iter().any(|session| session.id == known.first));
+        if is_whole && !rows::is_empty(db, &table.table)? {
             let hub = hub.as_mut().map(|hub| &mut *hub.db as &mut dyn Database);
-            differences.push(Comparison { db, hub, logged: &HashMap::new(), observer }.run(table, timeline)?);
+            differences.push(Comparison { db, hub, logged: &HashMap::new(), is_replaced: false, observer }.run(
+                table,
+                timeline,
+                &mut |_, _| Ok(()),
+            )?);
         }
     }
     ensure!(
-        differences.iter().all(compare::Differences::is_empty),
+        differences.iter().all(Differences::is_empty),
         "this database's rows differ from the network's, so nothing was changed:{}\n\
-         join with a copy of a node's data, with empty tables, or without these tables (--exclude)",
+         join with --existing merge or --existing replace, or without these tables (--exclude)",
         differences.iter().join("")
     );
     Ok(())

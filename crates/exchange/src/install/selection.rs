@@ -1,15 +1,13 @@
 //! Which tables to replicate and how: the flags, over `rpl_tables`, over what the network does.
 
-use std::rc::Rc;
-
 use anyhow::{Result, bail, ensure};
 use hubcap_capture::TableConfig;
-use hubcap_engine::{Catalogue, Database, is_own_table};
-use hubcap_model::find_name;
-use hubcap_session::{Definition, Header, Layout};
+use hubcap_engine::{Catalogue, Database};
 use itertools::Itertools;
 
+use crate::Existing;
 use crate::config::{self, position, table_name};
+use crate::published::Published;
 
 #[derive(Clone, Debug, Default)]
 pub struct Selection {
@@ -26,45 +24,11 @@ pub struct Selection {
     /// `TABLE=GENERATOR`
     pub generators: Vec<String>,
     pub wide_ids: bool,
-}
-
-/// The tables that the network replicates, each with its first definition and its latest layout.
-#[derive(Default)]
-pub struct Published<'a>(pub Vec<(&'a Layout, &'a Definition)>);
-
-impl<'a> Published<'a> {
-    pub fn of(sessions: &'a [Rc<Header>]) -> Self {
-        let mut published = Self::default();
-        for (session, table) in
-            sessions.iter().flat_map(|session| session.tables.iter().map(move |table| (session, table)))
-        {
-            // Two tables of one session are two tables, even if their names differ only in case.
-            let is_another = |at: &usize| {
-                let name = &published.0[*at].1.table.name;
-                *name != table.layout.table && session.tables.iter().any(|other| other.layout.table == *name)
-            };
-            match (published.position(&table.layout.table).filter(|at| !is_another(at)), &table.definition) {
-                (Some(at), _) => published.0[at].0 = &table.layout,
-                (None, Some(definition)) if !is_own_table(&definition.table.name) => {
-                    published.0.push((&table.layout, definition))
-                }
-                (None, _) => {}
-            }
-        }
-        published
-    }
-
-    fn position(&self, name: &str) -> Option<usize> {
-        find_name(self.names(), name)
-    }
-
-    fn names(&self) -> impl Iterator<Item = &str> + Clone {
-        self.0.iter().map(|(_, definition)| definition.table.name.as_str())
-    }
-
-    pub fn get(&self, name: &str) -> Option<(&'a Layout, &'a Definition)> {
-        self.position(name).map(|at| self.0[at])
-    }
+    /// For the tables that this node is yet to load.
+    pub existing: Option<Existing>,
+    pub renumber: Vec<String>,
+    /// Other nodes are to create those of `tables` that are new to the network.
+    pub spreads: bool,
 }
 
 pub struct Chosen {
@@ -80,14 +44,14 @@ impl Selection {
         db: &mut dyn Database,
         catalogue: &Catalogue,
         listed: &[TableConfig],
-        published: &Published<'_>,
+        published: &Published,
         is_new: bool,
     ) -> Result<Chosen> {
         let mut chosen = Chosen { configs: listed.to_vec(), left_out: Vec::new() };
         let known = |typed: &str| {
             let name = table_name(catalogue, typed);
             let name = match (catalogue.table(&name), published.get(&name)) {
-                (None, Some((_, definition))) => definition.table.name.clone(),
+                (None, Some(known)) => known.definition.table.name.clone(),
                 _ => name,
             };
             (catalogue.table(&name).is_some() || published.get(&name).is_some() || position(listed, &name).is_some())

@@ -2,18 +2,20 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, bail};
-use hubcap_capture::sql::{SqlFile, quote_table};
+use anyhow::{Context, Result, bail, ensure};
+use hubcap_capture::sql::SqlFile;
 use hubcap_capture::{Replicated, TableConfig, sql_file};
-use hubcap_engine::{Creation, Database, OwnTrigger, Transaction};
-use hubcap_session::Field;
+use hubcap_engine::{Catalogue, Creation, Database, Transaction};
+use hubcap_session::{Definition, Occasion};
 use itertools::Itertools;
 
 use super::InstallReport;
-use super::selection::{Chosen, Published, Selection};
-use crate::node::{Capture, Identity, SQL, State};
+use super::selection::{Chosen, Selection};
+use crate::memo::{Care, Memo, Slot};
+use crate::node::{Capture, Identity, Node, SQL, State};
+use crate::published::{Publication, Published, highest_id};
 use crate::schema::Schema;
-use crate::{STATE_VERSION, check, config, conflicts, store, triggers, truncation};
+use crate::{Existing, STATE_VERSION, SyncReport, check, concerns, config, conflicts, drift, store, triggers};
 
 const TABLES: [SqlFile; 2] = [sql_file!("common/node_tables.sql"), crate::hub::TABLES[0]];
 
@@ -26,6 +28,8 @@ pub struct Setup {
     pub removed: Vec<Capture>,
     listed: Vec<TableConfig>,
     configs: Vec<TableConfig>,
+    memo: Memo,
+    published: Published,
     creation: Creation,
     notes: Vec<String>,
     /// The application's tables get triggers that log more than before.
@@ -34,8 +38,8 @@ pub struct Setup {
 }
 
 impl Setup {
-    pub fn plan(db: &mut dyn Database, selection: &Selection, published: &Published<'_>, is_new: bool) -> Result<Self> {
-        let mut catalogue = db.catalogue()?;
+    pub fn plan(db: &mut dyn Database, selection: &Selection, published: &Published, is_new: bool) -> Result<Self> {
+        let (mut catalogue, mut memo) = (db.catalogue()?, if is_new { Memo::default() } else { Slot::Memo.read(db)? });
         let listed = config::read(db, &catalogue)?;
         let Chosen { mut configs, left_out } = selection.choose(db, &catalogue, &listed, published, is_new)?;
         let rights =
@@ -47,12 +51,20 @@ impl Setup {
             );
         }
         let lacking = configs.iter().filter(|config| catalogue.table(&config.table).is_none());
-        let lacking =
-            lacking.filter_map(|config| published.get(&config.table)).map(|(_, definition)| definition).collect_vec();
-        let creation = db.creation(&lacking, &catalogue)?;
+        let mut lacking = lacking
+            .filter_map(|config| published.get(&config.table))
+            .map(|known| known.definition.clone())
+            .collect_vec();
+        let mut notes = Vec::new();
+        // A foreign key would let another node probe a table that is private here, and hold its rows in place.
+        for Definition { table, .. } in &mut lacking {
+            let private = table.foreign_keys.extract_if(.., |key| config::position(&configs, &key.parent).is_none());
+            table.untranslated.extend(private.map(|key| format!("the foreign key to {}", key.parent)));
+        }
+        let creation = db.creation(&lacking.iter().collect_vec(), &catalogue)?;
         let mut captures = if is_new { Vec::new() } else { Capture::read_all(db)? };
         let mut last_id = captures.iter().map(|capture| capture.id).max().unwrap_or(0);
-        let (mut tables, mut states, mut kept, mut notes) = (Vec::new(), HashMap::new(), Vec::new(), Vec::new());
+        let (mut tables, mut states, mut kept) = (Vec::new(), HashMap::new(), Vec::new());
         let mut captures_more = false;
         for config in &mut configs {
             let captured = captures
@@ -73,8 +85,8 @@ impl Setup {
                 (Some(capture), _) if existing.is_none() => (capture.id, State::Adopt),
                 (Some(capture), _) => (capture.id, capture.state),
                 (None, known) => {
-                    if let Some((layout, definition)) = known {
-                        config.follow(layout, definition)?;
+                    if let Some(Publication { layout, definition, .. }) = known {
+                        config.follow(table, layout, definition)?;
                         let theirs = definition
                             .generator
                             .clone()
@@ -85,33 +97,59 @@ impl Setup {
                     (last_id, if known.is_some() { State::Adopt } else { State::Publish })
                 }
             };
-            let mut plan = config.resolve(table, captured.as_ref().map(|capture| &capture.plan))?;
+            let mut plan = config.resolve(
+                table,
+                captured.as_ref().map(|capture| &capture.plan),
+                published.renames(&config.table),
+            )?;
             if captured.is_none() {
-                plan.highest_id =
-                    highest_id(published.get(&config.table).map_or(table, |(_, definition)| &definition.table));
+                plan.highest_id = published.get(&config.table).map_or(highest_id(table), |known| known.highest_id);
             }
             plan.has_wide_ids |= selection.wide_ids;
-            let is_new_field = |field: &&Field| {
-                captured.as_ref().is_some_and(|old| old.plan.layout.fields.iter().all(|known| known.name != field.name))
-            };
-            let added =
-                plan.layout.fields.iter().filter(is_new_field).map(|field| format!("{}.{}", table.name, field.name));
-            notes.extend(added.map(|column| format!("{column} travels from now on. The values that it already has stay as they are, and may differ between nodes.")));
-            let is_ours = |own: &OwnTrigger| own.table == Some(quote_table(db.dialect(), table));
             let is_as_before = captured.as_ref().is_some_and(|old| old.plan.layout == plan.layout);
-            captures_more |= existing.is_some() && !(is_as_before && catalogue.own_triggers.iter().any(is_ours));
-            if captured.is_some() && existing.is_some() && !catalogue.own_triggers.iter().any(is_ours) {
-                notes.push(format!("{} had lost its triggers. What was written to it meanwhile has not travelled, so nodes may differ.", table.name));
-            }
+            captures_more |= existing.is_some() && !is_as_before;
             notes.extend(
                 existing
                     .filter(|_| captured.is_none())
                     .and_then(|table| check::unknown_generator(table, &plan, &catalogue)),
             );
-            tables.push(Replicated::bind(id, plan, table.clone())?);
+            let bound = Replicated::bind(id, plan, table.clone())?;
+            match (&captured, state) {
+                (Some(capture), State::Live) => {
+                    notes.extend(drift::notice(db, &bound, &capture.plan, &catalogue, &mut memo))
+                }
+                (None, State::Publish)
+                    if selection.spreads
+                        && selection
+                            .tables
+                            .iter()
+                            .any(|typed| config::table_name(&catalogue, typed) == config.table) =>
+                {
+                    memo.care_for(&bound).announce = Some(Occasion::Added);
+                }
+                (_, State::Adopt) => choose_existing(selection, &catalogue, &bound, memo.care_for(&bound))?,
+                _ => {}
+            }
+            tables.push(bound);
             states.insert(id, state);
             kept.extend(captured.map(|capture| capture.id));
         }
+        for typed in &selection.renumber {
+            let is_joining = |table: &Replicated| {
+                table.name() == config::table_name(&catalogue, typed) && states[&table.id] == State::Adopt
+            };
+            ensure!(
+                !is_new || tables.iter().any(is_joining),
+                "--renumber {typed}: the network has no such table that this node joins"
+            );
+        }
+        captures.iter().for_each(|removed| _ = memo.care.remove(&removed.id));
+        let is_decided = |name: &String| {
+            config::position(&configs, name).is_some()
+                || selection.exclude.iter().any(|typed| typed.trim().eq_ignore_ascii_case(name))
+        };
+        memo.offered.retain(|name| !is_decided(name));
+        memo.upgrade_until = None;
         notes.extend(check::lasting_side_effects(
             db,
             &tables.iter().map(|table| &table.table).collect_vec(),
@@ -125,6 +163,8 @@ impl Setup {
             removed: captures,
             listed,
             configs,
+            memo,
+            published: published.clone(),
             creation,
             left_out,
             notes,
@@ -134,7 +174,10 @@ impl Setup {
 
     pub fn is_to_compare(&self, table: &Replicated) -> bool {
         let is_created = self.creation.tables.iter().any(|created| created.name == table.name());
-        self.states[&table.id] == State::Adopt && !self.kept.contains(&table.id) && !is_created
+        self.states[&table.id] == State::Adopt
+            && !self.kept.contains(&table.id)
+            && !is_created
+            && self.memo.care_of(table).existing == Existing::Refuse
     }
 
     pub fn report(&self, identity: &Identity, is_new: bool, is_founder: bool) -> InstallReport {
@@ -164,6 +207,10 @@ impl Setup {
 
     /// One transaction, where the engine allows. Where it does not, the row in `rpl_node` comes last and says it is done.
     pub fn carry_out(&self, db: &mut dyn Database, identity: &Identity, is_new: bool) -> Result<()> {
+        // What may have gone unlogged is on record before the triggers are mended.
+        if !is_new {
+            db.transact(Transaction::Write, |db| Slot::Memo.write(db, &self.memo))?;
+        }
         db.transact(Transaction::Define, |db| {
             let statements = self.table_statements(db)?;
             triggers::run_all(db, &statements)?;
@@ -185,16 +232,17 @@ impl Setup {
                 triggers::ensure_alone(db)?;
             }
             config::write(db, &catalogue, &self.listed, &self.configs)?;
-            let witnesses = truncation::unanswered(db)?;
-            db.query(SQL.get("remove_captures"), &[])?;
             for capture in &self.removed {
+                db.query(SQL.get("remove_capture"), &[capture.id.into()])?;
                 db.query(conflicts::SQL.get("release_table"), &[capture.plan.layout.table.as_str().into()])?;
             }
             for table in &tables {
-                let (state, plan) = (self.states[&table.id].name(), serde_json::to_string(&table.plan)?);
-                db.query(SQL.get("add_capture"), &[table.id.into(), table.name().into(), state.into(), plan.into()])?;
+                Capture::store(db, table, self.states[&table.id], !self.kept.contains(&table.id))?;
             }
-            witnesses.iter().try_for_each(|witness| db.query(SQL.get("witness"), witness).map(|_| ()))?;
+            if is_new {
+                Slot::Memo.write(db, &self.memo)?;
+                self.published.write(db)?;
+            }
             let Identity { network, origin, name, slot, lane, hub, archive, encoding, .. } = identity.clone();
             let place =
                 [hub.into(), archive.map(|folder| folder.to_string_lossy().into_owned()).into(), encoding.into()];
@@ -207,6 +255,49 @@ impl Setup {
     }
 }
 
-fn highest_id(table: &hubcap_model::Table) -> Option<i64> {
-    table.columns[*table.usable_key()?.first()?].highest_id()
+fn choose_existing(selection: &Selection, catalogue: &Catalogue, table: &Replicated, care: &mut Care) -> Result<()> {
+    let renumbers = selection.renumber.iter().any(|typed| config::table_name(catalogue, typed) == table.name());
+    let is_number = matches!(table.key[..], [at] if table.table.columns[at].kind.int_range().is_some());
+    ensure!(is_number || !renumbers, "--renumber {}: its key is not one whole number", table.name());
+    care.renumber |= renumbers;
+    care.existing =
+        selection.existing.or((!selection.renumber.is_empty()).then_some(Existing::Merge)).unwrap_or(care.existing);
+    Ok(())
+}
+
+impl Node {
+    /// Creates and loads the tables that other nodes have added, where their names are free.
+    pub(crate) fn take_offers(&mut self, report: &mut SyncReport) -> Result<()> {
+        let catalogue = &self.schema.catalogue;
+        let is_taken = |name: &String| {
+            catalogue
+                .tables
+                .iter()
+                .map(|table| &table.name)
+                .chain(catalogue.passed_over.iter().map(|(name, _)| name))
+                .any(|known| known.to_lowercase() == name.to_lowercase())
+        };
+        let (private, tables): (Vec<_>, Vec<_>) = self
+            .memo
+            .offered
+            .iter()
+            .filter(|name| self.schema.table_named(name).is_none())
+            .cloned()
+            .partition(is_taken);
+        if report.applied.sessions > 0 {
+            self.news.extend(private.iter().map(|name| concerns::offer_note(name)));
+        }
+        if tables.is_empty() {
+            return self.memo.change(&mut *self.db, |memo| memo.offered = private);
+        }
+        let (db, names) = (&mut *self.db, tables.join(", "));
+        let published = Published::read(db)?;
+        let setup = Setup::plan(db, &Selection { tables, ..Selection::default() }, &published, false);
+        match setup.and_then(|setup| setup.carry_out(db, &self.identity, false)) {
+Ok(()) => self.news.push(format!("created {names}")),
+Err(error) => report.problems.push(format!("cannot create {names}, which another node has added: {error:#}; mend that, or decline with `hubcap tables DB remove`")),
+}
+        self.reload()?;
+        self.catch_up(report)
+    }
 }

@@ -1,21 +1,25 @@
-//! Cuts changes into blobs and stores them as this node's next session.
+//! Cuts changes into blobs and stores them as a session or a letter.
 
 use std::ops::Range;
 
 use anyhow::Result;
 use hubcap_capture::Replicated;
 use hubcap_engine::Database;
-use hubcap_model::{Key, Millis};
-use hubcap_session::codec::Hash;
-use hubcap_session::*;
+use hubcap_model::Key;
+use hubcap_session::codec::{self, Hash};
+use hubcap_session::{BlobEntry, Cell, Change, Definition, HEADER_PART, Header, Op, PART_BYTES, TableChanges, blob, *};
+use itertools::Itertools;
 
-use crate::Tally;
+use crate::Observer;
 use crate::job::Job;
-use crate::node::{Head, Heads, Node, SQL};
+use crate::rows::Pace;
 use crate::shelf::Shelf;
 
+/// Receipts up to this size stand in the header.
+const SHORT_RECEIPTS: usize = 600;
+
 pub struct SessionBuilder {
-    header: Header,
+    pub header: Header,
     /// The blob that is being filled, and the one before it, which is compressed meanwhile. Neither has parts yet.
     filling: Option<(BlobEntry, blob::Writer)>,
     compressing: Option<(BlobEntry, Job<Result<Parts>>)>,
@@ -28,21 +32,8 @@ fn cut(blob: &[u8]) -> Parts {
 }
 
 impl SessionBuilder {
-    pub fn new(node: &Node) -> Self {
-        let header = Header {
-            network: node.identity.network,
-            id: node.next_session(),
-            node: node.identity.name.clone(),
-            kind: SessionKind::Control,
-            predecessor: node.heads.hash_of(node.identity.origin),
-            seen: node.heads.seen(),
-            packed_at: 0,
-            highest_stamp: 0,
-            takes_blocks: node.takes_blocks(),
-            tables: Vec::new(),
-            notes: 0..0,
-            parts: Vec::new(),
-        };
+    /// `header` has no tables or parts yet.
+    pub fn new(header: Header) -> Self {
         Self { header, filling: None, compressing: None }
     }
 
@@ -56,11 +47,15 @@ impl SessionBuilder {
         let layout = &self.header.tables.last().expect("a table is open").layout;
         let (entry, writer) = self.filling.get_or_insert_with(|| {
             let (first, last) = (change.key.clone(), Key::default());
-            (BlobEntry { rows: 0, rekeys: 0, weight: 0, first, last, parts: 0..0 }, blob::Writer::new(layout))
+            (
+                BlobEntry { rows: 0, rekeys: 0, births: 0, weight: 0, first, last, parts: 0..0 },
+                blob::Writer::new(layout),
+            )
         });
         writer.push(&change);
         entry.rows += 1;
         entry.rekeys += usize::from(change.old_key.is_some());
+        entry.births += usize::from(change.birth.is_some());
         entry.weight += change.weight();
         entry.last = change.key;
         if entry.rows == blob::MAX_ROWS || entry.weight >= blob::TARGET_WEIGHT {
@@ -100,38 +95,63 @@ impl SessionBuilder {
         Ok(first..u32::try_from(self.header.parts.len() + 1)?)
     }
 
-    /// Seals the session, unless it is empty. Returns the heads as they are once this transaction commits.
-    pub fn finish(
-        mut self,
+    /// Adds a table with the rows that have `keys`, which are sorted, as they are now. They have no stamps.
+    pub fn add_rows(
+        &mut self,
         db: &mut dyn Database,
-        heads: &Heads,
-        now: Millis,
-        notes: &[Note],
-    ) -> Result<(Heads, Tally)> {
-        if !notes.is_empty() {
-            self.header.notes = self.store(db, cut(&Note::encode(notes)?))?;
-        } else if self.header.tables.is_empty() {
-            return Ok((heads.clone(), Tally::default()));
+        table: &Replicated,
+        definition: Option<Definition>,
+        fields: &[usize],
+        mut keys: impl Iterator<Item = Result<Key>>,
+        observer: &dyn Observer,
+    ) -> Result<()> {
+        self.open_table(table, definition);
+        let (mut pace, mut chunk) = (Pace::of(table), Vec::new());
+        loop {
+            keys.by_ref()
+                .take(pace.rows.saturating_sub(chunk.len()))
+                .try_for_each(|key| key.map(|key| chunk.push(key)))?;
+            let count = pace.rows.min(chunk.len());
+            if count == 0 {
+                return self.close_table(db);
+            }
+            let Some(mut rows) = pace.fetch(db, table, &chunk[..count].iter().collect_vec(), fields)? else { continue };
+            for (at, key) in chunk.drain(..count).enumerate() {
+                if let Some(row) = rows.get_mut(at) {
+                    let cell = |field: &usize| Cell {
+                        field: *field,
+                        time: 0,
+                        value: std::mem::take(&mut row[*field]),
+                        difference: None,
+                    };
+                    self.push(
+                        db,
+                        Change { cells: fields.iter().map(cell).collect(), ..Change::new(key, Op::Insert, 0) },
+                    )?;
+                }
+            }
+            observer.advance(count);
         }
-        let mut header = self.header;
-        header.packed_at = now;
-        if header.tables.iter().any(|table| table.definition.is_some()) {
-            header.kind = SessionKind::Snapshot;
-        } else if !header.tables.is_empty() {
-            header.kind = SessionKind::Changes;
+    }
+
+    /// Stores bytes that are no table's, and returns their parts.
+    pub fn attach(&mut self, db: &mut dyn Database, bytes: &[u8]) -> Result<Range<u32>> {
+        self.store(db, cut(bytes))
+    }
+
+    pub fn attach_receipts(&mut self, db: &mut dyn Database, receipts: Vec<u8>) -> Result<()> {
+        if receipts.len() <= SHORT_RECEIPTS {
+            self.header.receipts = receipts;
+        } else {
+            self.header.receipt_parts = self.attach(db, &codec::compress([receipts.as_slice()])?)?;
         }
-        let encoded = header.encode()?;
-        let tally = Tally { sessions: 1, rows: header.rows(), bytes: header.bytes() + encoded.len() };
-        let mut advanced = heads.clone();
-        advanced.set(
-            header.id.origin,
-            Head { name: header.node, number: header.id.number, hash: Header::hash_of(&encoded) },
-        );
-        advanced.save(db, heads)?;
-        Shelf::Retained.write(db, [((header.id, HEADER_PART), encoded)])?;
-        let row =
-            [header.id.number.into(), now.into(), header.highest_stamp.into(), tally.rows.into(), tally.bytes.into()];
-        db.query(SQL.get("add_session"), &row)?;
-        Ok((advanced, tally))
+        Ok(())
+    }
+
+    /// Stores the header, which makes the session whole, and returns it with its bytes.
+    pub fn seal(self, db: &mut dyn Database) -> Result<(Header, Vec<u8>)> {
+        let encoded = self.header.encode()?;
+        Shelf::Retained.write(db, [((self.header.id, HEADER_PART), encoded.clone())])?;
+        Ok((self.header, encoded))
     }
 }

@@ -3,35 +3,35 @@
 
 mod builder;
 mod dangling;
+mod new_fields;
 mod overrule;
 
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use hubcap_capture::Replicated;
 use hubcap_capture::log::{Entry, Logged};
-use hubcap_engine::{Database, Lock, Transaction};
+use hubcap_engine::{Database, DbError, ErrorKind, Transaction};
 use hubcap_model::{Key, Millis, SessionId};
-use hubcap_session::merge::KeyHistory;
-use hubcap_session::{Change, Op, Trail, TrailSorter, blob};
+use hubcap_session::{Change, Header, Occasion, Op, SessionKind, Sorter, TableChanges, Trail, codec};
 use itertools::Itertools;
 
 use crate::conflicts::{self, Found};
+use crate::entries::Spool;
 use crate::held::Waiting;
-use crate::history::{Reader, Timeline, WholeHistory};
-use crate::node::{Heads, Node, SQL, State};
-use crate::rows::{self, Rows};
+use crate::memo::Memo;
+use crate::node::{Head, Heads, Identity, Node, SQL, State};
+use crate::rows::{self, Pace};
 use crate::schema::Schema;
 use crate::shelf::{Shelf, Span};
 use crate::store::{self, Columns};
-use crate::truncation::{self, Occasion};
-use crate::{Observer, Tally, logs};
+use crate::timeline::{Reader, Timeline, WholeHistory};
+use crate::truncation::{self, Moment};
+use crate::{Observer, SyncReport, Tally, logs};
+
 pub use builder::SessionBuilder;
 
-/// Rows are read in chunks that grow to this many cells, and shrink to stay below this many bytes.
-const CHUNK_CELLS: usize = 1 << 15;
-const CHUNK_BYTES: usize = 8 << 20;
 const PROGRESS_STEP: usize = 4096;
 const LONG_LOG: usize = 20_000;
 
@@ -50,51 +50,99 @@ struct Packing<'a> {
     whole_history: WholeHistory,
     /// The retained sessions with stamps at or after some time, and that time.
     recent: (Vec<Timeline>, Millis),
-    truncated: Vec<usize>,
+    memo: &'a mut Memo,
+    spool: Spool,
     problems: &'a mut Vec<String>,
+}
+
+/// A transaction in which the live tables are exactly what the sessions in `heads` make them, and held rows aside.
+pub struct AtRest<'a> {
+    pub db: &'a mut dyn Database,
+    pub schema: &'a Schema,
+    pub identity: &'a Identity,
+    pub heads: &'a Heads,
+    pub memo: &'a mut Memo,
+    pub observer: &'a dyn Observer,
+    pub now: Millis,
 }
 
 impl Node {
     /// Packs a session, unless there is nothing to say. Rows that cannot be packed are named in `problems`.
     pub(crate) fn pack(&mut self, problems: &mut Vec<String>) -> Result<Tally> {
-        let schema = Rc::clone(&self.schema);
-        let due = logs::with_entries(&mut *self.db, &schema.logs)?.into_iter().zip(&self.states);
-        let due = due
-            .map(|(has_entries, state)| *state == State::Publish || (has_entries && *state == State::Live))
-            .collect_vec();
+        // The logs have entries that a lost session may have carried.
+        if self.memo.recovery.is_some() {
+            return Ok(Tally::default());
+        }
+        let due = due_tables(&mut *self.db, &self.schema, &self.states, &self.memo)?;
         if self.db.capabilities().truncates_unlogged {
-            let idle = (0..due.len()).filter(|table| !due[*table] && self.states[*table] == State::Live);
-            let truncated =
-                self.db.transact(Transaction::Snapshot, |db| truncation::watch(db, &schema, idle, Occasion::Look))?;
-            problems.extend(truncated.into_iter().map(|table| truncation::describe(&schema, table)));
+            let idle = self.tables_in(State::Live).into_iter().filter(|table| !due[*table]);
+            self.memo.amend(&mut *self.db, Transaction::Snapshot, |db, memo| {
+                truncation::watch(db, &self.schema, memo, idle, Moment::Look)
+            })?;
         }
         if !due.contains(&true) && self.counts()?.unsent_notes == 0 {
             return Ok(Tally::default());
         }
-        let (id, builder, mut long_logs) = (self.next_session(), SessionBuilder::new(self), Vec::new());
-        let (heads, tally) = self.db.transact(Transaction::Snapshot, |db| {
-            let due_tables = || due.iter().positions(|is_due| *is_due);
-            db.keep_definitions(&due_tables().map(|table| &schema.tables[table].table).collect_vec())?;
-            let truncated = truncation::watch(db, &schema, due_tables(), Occasion::Pack)?;
-            problems.extend(truncated.iter().map(|table| truncation::describe(&schema, *table)));
+        self.pack_due(Some(due), problems, |_| Ok(())).map(|(tally, ())| tally)
+    }
+
+    /// Packs, and does `work` in the same transaction.
+    pub(crate) fn at_rest<T>(
+        &mut self,
+        report: &mut SyncReport,
+        work: impl FnOnce(&mut AtRest<'_>) -> Result<T>,
+    ) -> Result<T> {
+        ensure!(
+            self.memo.recovery.is_none(),
+            DbError::new(ErrorKind::Busy, "it is still recovering its lost sessions")
+        );
+        let (tally, result) = self.pack_due(None, &mut report.problems, work)?;
+        report.packed += tally;
+        Ok(result)
+    }
+
+    /// Without `due`, every live table is kept as it is, and every entry that the transaction sees is packed.
+    fn pack_due<T>(
+        &mut self,
+        due: Option<Vec<bool>>,
+        problems: &mut Vec<String>,
+        work: impl FnOnce(&mut AtRest<'_>) -> Result<T>,
+    ) -> Result<(Tally, T)> {
+        let (schema, id, mut long_logs) = (Rc::clone(&self.schema), self.next_session(), Vec::new());
+        let header = Header {
+            network: self.identity.network,
+            id,
+            node: self.identity.name.clone(),
+            predecessor: self.heads.hash_of(id.origin),
+            seen: self.heads.seen(),
+            takes_blocks: self.takes_blocks(),
+            ..Header::default()
+        };
+        let (heads, tally, result) = self.memo.amend(&mut *self.db, Transaction::Snapshot, |db, memo| {
+            let read = (0..schema.tables.len()).filter(|table| due.as_ref().is_none_or(|due| due[*table]));
+            db.keep_definitions(&read.map(|table| &schema.tables[table].table).collect_vec())?;
+            let due = due.map_or_else(|| due_tables(db, &schema, &self.states, memo), Ok)?;
+            truncation::watch(db, &schema, memo, due.iter().positions(|is_due| *is_due), Moment::Pack)?;
+            let now = store::now(db)?;
             let mut packing = Packing {
                 schema: &schema,
                 heads: &self.heads,
                 observer: &*self.observer,
                 id,
-                now: store::now(db)?,
+                now,
                 clock_offset: self.identity.clock_offset,
-                builder,
+                builder: SessionBuilder::new(header),
                 waiting: Waiting::load(db, &schema)?,
                 found: Vec::new(),
                 reader: Reader::new(Shelf::Retained),
                 whole_history: WholeHistory::of(self.heads.seen()),
                 recent: (Vec::new(), Millis::MAX),
-                truncated,
+                spool: Spool::new()?,
+                memo,
                 problems,
                 db,
             };
-            for table in 0..schema.tables.len() {
+            for table in (0..schema.tables.len()).filter(|table| self.states[*table] != State::Adopt) {
                 let has_due_children = schema.children_of(table).any(|link| due[link.child]);
                 let touched = if has_due_children { packing.disputed_keys(table) } else { Vec::new() };
                 if due[table] || !touched.is_empty() {
@@ -102,21 +150,34 @@ impl Node {
                     long_logs.extend((entries >= LONG_LOG).then_some(&schema.logs[table].table));
                 }
             }
-            packing.finish()
+            let (heads, tally) = packing.finish()?;
+            let (identity, observer) = (&self.identity, &*self.observer);
+            let result = work(&mut AtRest { db, schema: &schema, identity, heads: &heads, memo, observer, now })?;
+            observer.reached("pack.before_commit").map(|()| (heads, tally, result))
         })?;
         self.heads = heads;
         self.states.iter_mut().filter(|state| **state == State::Publish).for_each(|state| *state = State::Live);
         self.observer.reached("pack.after_commit")?;
-        long_logs.into_iter().try_for_each(|log| self.db.reclaim_log(log)).map(|()| tally)
+        long_logs.into_iter().try_for_each(|log| self.db.reclaim_log(log)).map(|()| (tally, result))
     }
+}
+
+fn due_tables(db: &mut dyn Database, schema: &Schema, states: &[State], memo: &Memo) -> Result<Vec<bool>> {
+    let is_due = |(table, has_entries): (usize, bool)| match (states[table], memo.care.get(&schema.tables[table].id)) {
+        (State::Live, care) => {
+            has_entries || care.is_some_and(|care| care.announce.is_some() || !care.new_fields.is_empty())
+        }
+        (state, _) => state == State::Publish,
+    };
+    Ok(logs::with_entries(db, &schema.logs)?.into_iter().enumerate().map(is_due).collect())
 }
 
 impl Packing<'_> {
     /// `touched` keys get a change even if nothing happened to them. Returns how many entries there were.
     fn table(&mut self, table: usize, publish: bool, touched: Vec<Key>) -> Result<usize> {
         let (replicated, log) = (&self.schema.tables[table], &self.schema.logs[table]);
-        let (mut sorter, mut old_keys, mut entries, mut has_null_key) =
-            (TrailSorter::default(), HashMap::new(), 0, false);
+        let (mut sorter, mut old_keys, mut entries, mut has_null_key) = (Sorter::default(), HashMap::new(), 0, false);
+        let (mut occasion, mut has_gap) = (self.memo.care_for(replicated).announce.take(), false);
         self.observer.start("reading", 0);
         let mut push = |key: Key, trail| {
             entries += 1;
@@ -128,10 +189,15 @@ impl Packing<'_> {
         };
         if publish {
             rows::for_each_key(self.db, replicated, |key| push(key, Trail::inserted(self.now)))?;
-            logs::drain(self.db, log, |_| Ok(()))?;
-            self.db.query(SQL.get("capture_is_live"), &[replicated.id.into()])?;
+            self.db.drain_log(&log.table, &mut |_| Ok(()))?;
+            State::Live.store(self.db, replicated)?;
+            occasion.get_or_insert(Occasion::Published);
         } else {
-            logs::drain(self.db, log, |logged| match logged {
+            self.spool.drain(self.db, replicated.id, log, |logged| match logged {
+                Logged::Gap => {
+                    has_gap = true;
+                    Ok(())
+                }
                 Logged::Row(key, trail) => push(key, trail),
                 Logged::Moved { from, to } => {
                     let first = old_keys.remove(&from).unwrap_or(from);
@@ -140,30 +206,32 @@ impl Packing<'_> {
                 }
             })?;
         }
+        new_fields::publish(self.db, replicated, self.memo.care_for(replicated), self.now, &mut push)?;
+        if has_gap {
+            self.memo.doubt(replicated);
+        }
         touched.iter().try_for_each(|key| push(key.clone(), Trail::default()))?;
         if has_null_key {
             self.report_null_keys(table)?;
         }
 
         self.observer.start("packing", sorter.most_keys());
-        self.builder.open_table(replicated, publish.then(|| replicated.definition(self.db.dialect())));
+        self.builder
+            .open_table(replicated, occasion.map(|occasion| replicated.definition(self.db.dialect(), occasion)));
         let (mut sorted, mut chunk) = (sorter.finish(), Vec::new());
-        let (mut limit, most) = (64_usize, (CHUNK_CELLS / (replicated.fields.len() + 1)).clamp(1, blob::MAX_ROWS));
+        let mut pace = Pace::of(replicated);
         loop {
             sorted
                 .by_ref()
-                .take(limit.saturating_sub(chunk.len()))
+                .take(pace.rows.saturating_sub(chunk.len()))
                 .try_for_each(|entry| entry.map(|entry| chunk.push(entry)))?;
-            let count = limit.min(chunk.len());
+            let count = pace.rows.min(chunk.len());
             if count == 0 {
                 return self.builder.close_table(self.db).map(|()| entries);
             }
             let keys = chunk[..count].iter().map(|(key, _)| key).collect_vec();
             let fields = self.fields_to_read(table, &chunk[..count]);
-            let max_bytes = if count == 1 { usize::MAX } else { CHUNK_BYTES };
-            let mut rows = Rows::fetch(self.db, replicated, &keys, &fields, Lock::None, max_bytes)?;
-            limit = (CHUNK_BYTES / 2 / (rows.bytes / count + 1)).clamp(1, most.min(count * 16));
-            if rows.bytes <= max_bytes {
+            if let Some(mut rows) = pace.fetch(self.db, replicated, &keys, &fields)? {
                 let dangling = self.dangling(table, &chunk[..count], &rows)?;
                 let mut changes = Vec::with_capacity(count);
                 for (at, (key, mut trail)) in chunk.drain(..count).enumerate() {
@@ -182,7 +250,7 @@ impl Packing<'_> {
                     }
                     changes.push(change);
                 }
-                self.replace_truncated(table, &mut changes)?;
+                self.replace_truncated(table, &mut changes);
                 self.overrule_held(table, &mut changes)?;
                 self.stamp(table, &mut changes)?;
                 changes.into_iter().try_for_each(|change| self.builder.push(self.db, change))?;
@@ -191,21 +259,14 @@ impl Packing<'_> {
         }
     }
 
-    /// After a TRUNCATE that the log missed, an insert under a key that the others still have replaces that row.
-    fn replace_truncated(&mut self, table: usize, changes: &mut [Change]) -> Result<()> {
-        let mut inserts = changes
-            .iter_mut()
-            .filter(|change| self.truncated.contains(&table) && change.op == Op::Insert)
-            .collect_vec();
-        let keys = inserts.iter().map(|change| &change.key).collect_vec();
-        let histories = self.whole_history.find(&mut self.reader, self.db, self.schema, table, &keys)?;
-        for (change, recorded) in inserts.iter_mut().zip(histories) {
-            let history = KeyHistory::new(recorded.iter().map(|recorded| recorded.version(false)).collect(), false);
-            if !history.living(false).is_empty() && self.waiting.at(table, &change.key).is_empty() {
-                change.op = Op::Replace;
-            }
+    /// After a TRUNCATE that the log missed, the others may still have a row under an inserted key.
+    fn replace_truncated(&self, table: usize, changes: &mut [Change]) {
+        if self.memo.care_of(&self.schema.tables[table]).doubt.is_some_and(|doubt| doubt.is_truncated) {
+            let inserts = changes.iter_mut().filter(|change| change.op == Op::Insert);
+            inserts
+                .filter(|change| self.waiting.at(table, &change.key).is_empty())
+                .for_each(|change| change.op = Op::Replace);
         }
-        Ok(())
     }
 
     /// The entry that stays in the log has every sync say so again, until the keys are mended.
@@ -255,12 +316,40 @@ impl Packing<'_> {
         Ok(())
     }
 
+    /// Seals the session, unless it is empty. Returns the heads as they are once this transaction commits.
     fn finish(self) -> Result<(Heads, Tally)> {
-        conflicts::record(self.db, self.heads, self.now, self.found)?;
-        self.waiting.save(self.db, self.schema, self.heads, self.now)?;
-        let notes = conflicts::take_notes(self.db)?;
-        let packed = self.builder.finish(self.db, self.heads, self.now + self.clock_offset, &notes)?;
-        self.observer.reached("pack.before_commit").map(|()| packed)
+        let (db, mut builder) = (self.db, self.builder);
+        conflicts::record(db, self.heads, self.now, self.found)?;
+        self.waiting.save(db, self.schema, self.heads, self.now)?;
+        let notes = conflicts::take_notes(db)?;
+        if !notes.is_empty() {
+            builder.header.notes = builder.attach(db, &codec::pack(&notes)?)?;
+        } else if builder.header.tables.is_empty() {
+            return Ok((self.heads.clone(), Tally::default()));
+        }
+        let (entries, receipts) = self.spool.finish()?;
+        Shelf::Entries.write_plain(db, self.id, entries)?;
+        builder.attach_receipts(db, receipts)?;
+        builder.header.packed_at = self.now + self.clock_offset;
+        builder.header.kind = match &builder.header.tables[..] {
+            [] => SessionKind::Control,
+            tables if tables.iter().any(TableChanges::is_whole) => SessionKind::Snapshot,
+            _ => SessionKind::Changes,
+        };
+        let (header, encoded) = builder.seal(db)?;
+        self.memo.take_in(db, [&header].into_iter())?;
+        let tally = Tally { sessions: 1, rows: header.rows(), bytes: header.bytes() + encoded.len() };
+        let row = [
+            self.id.number.into(),
+            self.now.into(),
+            header.highest_stamp.into(),
+            tally.rows.into(),
+            tally.bytes.into(),
+        ];
+        db.query(SQL.get("add_session"), &row)?;
+        let mut heads = self.heads.clone();
+        heads.set(self.id.origin, Head { name: header.node, number: self.id.number, hash: Header::hash_of(&encoded) });
+        heads.save(db, self.heads).map(|()| (heads, tally))
     }
 }
 

@@ -19,6 +19,7 @@ const OP_BITS: u8 = 0x0f;
 const HAS_OLD_KEY: u8 = 0x10;
 const HAS_BIRTH: u8 = 0x20;
 const IS_DANGLING: u8 = 0x40;
+const REPAIRS: u8 = 0x80;
 
 const HAS_CELL: u8 = 1;
 const HAS_OWN_TIME: u8 = 2;
@@ -57,7 +58,8 @@ impl Writer {
             change.op as u8
                 | bit(change.old_key.is_some(), HAS_OLD_KEY)
                 | bit(change.birth.is_some(), HAS_BIRTH)
-                | bit(change.dangling, IS_DANGLING),
+                | bit(change.dangling, IS_DANGLING)
+                | bit(change.repairs, REPAIRS),
         );
         self.clock.write(&mut self.times, change.time);
         self.keys.iter_mut().zip(change.key.iter()).for_each(|(column, value)| column.push(value));
@@ -134,6 +136,7 @@ pub fn decode(layout: &Layout, places: &[Option<usize>], blob: &[u8]) -> Result<
         ensure!(changes.last().is_none_or(|last: &Change| last.key < key), "a blob's keys are out of order");
         let mut change = Change::new(key, op, clock.read(&mut times)?);
         change.dangling = flags & IS_DANGLING != 0;
+        change.repairs = flags & REPAIRS != 0;
         if flags & HAS_OLD_KEY != 0 {
             change.old_key = Some(Box::new(layout.key.iter().map(|_| extras.next()).collect::<Result<_>>()?));
         }

@@ -30,7 +30,7 @@ pub struct KeyHistory<'a> {
 
 impl<'a> KeyHistory<'a> {
     pub fn new(mut versions: Vec<Version<'a>>, natural: bool) -> Self {
-        versions.sort_by_key(Version::stamp);
+        put_in_order(&mut versions);
         let rows = vec![RowId::OLDEST; versions.len()];
         let mut history = Self { versions, rows, presences: Vec::new() };
         if !natural {
@@ -123,6 +123,22 @@ impl<'a> KeyHistory<'a> {
         }
         rows.retain(|(_, versions)| versions.iter().any(|version| version.incoming));
         rows
+    }
+}
+
+/// By stamp, except that a version follows all that it has seen. Only a stamp from a wrong clock can stand against that,
+/// and only once the later author had pruned it. By then nothing is concurrent with it any more.
+fn put_in_order(versions: &mut [Version<'_>]) {
+    versions.sort_by_key(Version::stamp);
+    let mut most_seen = 0;
+    for at in 1..versions.len() {
+        most_seen = most_seen.max(versions[at - 1].session.seen.count());
+        let may_be_seen = versions[at].session.seen.count() < most_seen;
+        if let Some(first) =
+            may_be_seen.then(|| versions[..at].iter().position(|other| other.has_seen(&versions[at]))).flatten()
+        {
+            versions[first..=at].rotate_right(1);
+        }
     }
 }
 

@@ -30,7 +30,7 @@ pub struct Version<'a> {
 }
 
 impl Version<'_> {
-    /// An author stamps above all that it knows of the key, so this order never contradicts `has_seen`.
+    /// An author stamps above all that it retains of the key.
     fn stamp(&self) -> (Millis, Origin) {
         (self.change.time, self.session.id.origin)
     }

@@ -137,8 +137,9 @@ pub(super) fn winner<'a, 'v>(
     versions: &'v [Version<'a>],
     field: usize,
 ) -> Option<(&'v Version<'a>, &'a Cell)> {
-    let stamped = versions.iter().filter(|version| version.change.op != Op::Revive);
-    let cells = stamped.filter_map(|version| Some((version, version.change.cell(field)?)));
+    let stamped =
+        versions.iter().filter(|version| version.change.op != Op::Revive && version.change.cell(field).is_some());
+    let cells = unsuperseded(stamped).into_iter().filter_map(|version| Some((version, version.change.cell(field)?)));
     cells.max_by_key(|(version, cell)| (!row.is_born_in(version), cell.time, version.session.id.origin))
 }
 

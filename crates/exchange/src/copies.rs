@@ -6,18 +6,18 @@
 use std::collections::HashMap;
 use std::fmt;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use hubcap_capture::Replicated;
-use hubcap_engine::{Database, Lock};
-use hubcap_model::{Key, Value};
+use hubcap_engine::{Database, Lock, Row};
+use hubcap_model::{Key, Origin, Value};
 use hubcap_session::merge::{Edit, Effect, KeyHistory};
-use hubcap_session::{Op, Trail, TrailSorter};
+use hubcap_session::{Loss, Op, SessionKind, Trail};
 use itertools::Itertools;
 
 use crate::Observer;
-use crate::history::{Reader, Recorded, Timeline};
 use crate::rows::{self, Rows};
 use crate::shelf::Shelf;
+use crate::timeline::{Reader, Recorded, Timeline};
 
 const EXAMPLES: usize = 3;
 
@@ -61,7 +61,17 @@ pub struct Comparison<'a> {
     pub hub: Option<&'a mut dyn Database>,
     /// Keys that the application has changed under our triggers, and which may therefore differ.
     pub logged: &'a HashMap<Key, Trail>,
+    /// An update or a delete in the log does not excuse a row that the network has never heard of, or has forgotten.
+    pub is_replaced: bool,
     pub observer: &'a dyn Observer,
+}
+
+/// How a row here differs.
+pub enum Difference {
+    Extra,
+    /// The network has deleted this row.
+    Deleted(Row),
+    Values(Vec<Loss<usize>>),
 }
 
 impl Comparison<'_> {
@@ -72,9 +82,14 @@ impl Comparison<'_> {
         }
     }
 
-    pub fn run(&mut self, table: &Replicated, timeline: &Timeline) -> Result<Differences> {
+    pub fn run(
+        &mut self,
+        table: &Replicated,
+        timeline: &Timeline,
+        found: &mut dyn FnMut(&Key, Difference) -> Result<()>,
+    ) -> Result<Differences> {
         let mut differences = Differences { table: table.name().to_owned(), ..Differences::default() };
-        let mut reader = Reader::new(if self.hub.is_some() { Shelf::Hub } else { Shelf::Retained });
+        let mut reader = Reader::new(if self.hub.is_some() { Shelf::Hub(Origin(0)) } else { Shelf::Retained });
         let count = rows::count(self.db, &table.table)?;
         let (mut stream, mut matched, mut missing, mut unlogged) = (timeline.stream(), 0, Differences::default(), 0);
         self.observer.start("comparing", timeline.rows());
@@ -91,9 +106,12 @@ impl Comparison<'_> {
                 }
                 unlogged += usize::from(rows.has(at));
                 match rows.get(at) {
-                    Some(row) => difference(table, history, row)
-                        .into_iter()
-                        .for_each(|what| differences.add(DIFFERENT, || format!("key {key} {what}"))),
+                    Some(row) => {
+                        if let Some(difference) = difference(table, history, row) {
+                            differences.add(DIFFERENT, || format!("key {key} {}", describe(table, &difference)));
+                            found(key, difference)?;
+                        }
+                    }
                     None if was_ever_absent(table, history) => {}
                     None => missing.add(MISSING, || format!("key {key}")),
                 }
@@ -104,73 +122,66 @@ impl Comparison<'_> {
             differences.kinds[MISSING] = std::mem::take(&mut missing.kinds[MISSING]);
         }
         if count > matched {
-            let mut sorter = TrailSorter::default();
-            rows::for_each_key(self.db, table, |key| sorter.push(key, Trail::default()))?;
-            for keys in &sorter.finish().chunks(10_000) {
-                let keys: Vec<_> = keys.map_ok(|(key, _)| key).try_collect()?;
+            for keys in &rows::sorted_keys(self.db, table, &|_| true)?.chunks(10_000) {
+                let keys: Vec<_> = keys.try_collect()?;
                 let known = reader.find(self.source(), timeline, &keys.iter().collect_vec())?;
-                let extra =
-                    keys.iter().zip(known).filter(|(key, known)| known.is_empty() && !self.logged.contains_key(key));
-                extra.for_each(|(key, _)| differences.add(EXTRA, || format!("key {key}")));
+                let is_excused =
+                    |key: &Key| self.logged.get(key).is_some_and(|trail| !self.is_replaced || trail.needs_whole_row());
+                for (key, _) in keys.iter().zip(known).filter(|(key, known)| known.is_empty() && !is_excused(key)) {
+                    differences.add(EXTRA, || format!("key {key}"));
+                    found(key, Difference::Extra)?;
+                }
             }
         }
         Ok(differences)
     }
 }
 
-/// `install` compared the table before its triggers were there. This shows that nothing slipped in between.
-pub fn recheck_copy(
-    db: &mut dyn Database,
-    table: &Replicated,
-    timeline: &Timeline,
-    logged: &HashMap<Key, Trail>,
-    observer: &dyn Observer,
-) -> Result<()> {
-    let mut differences = Comparison { db, hub: None, logged, observer }.run(table, timeline)?;
-    if !differences.is_empty() && !db.capabilities().single_writer {
-        // The application may have changed rows during the comparison, which its log then shows.
-        let log = hubcap_capture::log::Log::of(table, db.catalogue()?.schema.as_deref());
-        let logged = crate::logs::pending(db, &log)?;
-        differences = Comparison { db, hub: None, logged: &logged, observer }.run(table, timeline)?;
+fn describe(table: &Replicated, difference: &Difference) -> String {
+    if let Difference::Values(losses) = difference
+        && let Some(Loss::Value { field, lost, kept }) = losses.first()
+    {
+        return format!("has {} = {lost} here and {kept} there", table.field(*field).name);
     }
-    ensure!(
-        differences.is_empty(),
-        "rows changed while this node was joining:{differences}\nrun `hubcap uninstall`, then install again"
-    );
-    Ok(())
+    "which the network has deleted".to_owned()
 }
 
 fn was_ever_absent(table: &Replicated, history: &[Recorded]) -> bool {
     let is_published = |first: &Recorded| {
         let mut tables = first.session.tables.iter();
-        tables.any(|changes| {
-            changes.definition.is_some() && changes.layout.table.to_lowercase() == table.name().to_lowercase()
-        })
+        tables.any(|changes| changes.is_whole() && changes.layout.table.to_lowercase() == table.name().to_lowercase())
     };
     !is_published(&history[0]) || history.iter().any(|recorded| recorded.change.op == Op::Delete)
 }
 
 /// How `row` differs from the network's, unless it equals that or an earlier version. `history` is in stamp order.
-fn difference(table: &Replicated, history: &[Recorded], row: &[Value]) -> Option<String> {
+fn difference(table: &Replicated, history: &[Recorded], row: &[Value]) -> Option<Difference> {
     let holds = |field: usize, value: &Value| table.field(field).already_holds(&row[field], value);
     let mut version = row.to_vec();
     for Recorded { change, .. } in history {
         change.cells.iter().for_each(|cell| version[cell.field] = Edit::of(cell).applied_to(&version[cell.field]));
-        if version.iter().enumerate().all(|(field, value)| holds(field, value)) {
+        if change.op != Op::Delete && version.iter().enumerate().all(|(field, value)| holds(field, value)) {
             return None;
         }
     }
-    let merged =
-        KeyHistory::new(history.iter().map(|recorded| recorded.version(true)).collect(), table.plan.natural_keys);
-    let mut described = "which the network has deleted".to_owned();
+    let merged = KeyHistory::new(
+        history.iter().map(|recorded| recorded.version(true)).collect(),
+        table.plan.natural_keys || history[0].session.kind == SessionKind::Letter,
+    );
+    let mut difference = Difference::Deleted(row.to_vec());
     for outcome in merged
         .outcomes(&table.counters)
         .into_iter()
         .filter(|outcome| matches!(outcome.effect, Effect::Create | Effect::Rewrite))
     {
-        let mut values = outcome.edits.iter().map(|(field, edit)| (*field, edit.applied_to(&Value::Null)));
-        let (field, value) = values.find(|(field, value)| !holds(*field, value))?;
-        described = format!("has {} = {} here and {value} there", table.field(field).name, row[field]);
+        let values = outcome
+            .edits
+            .iter()
+            .map(|(field, edit)| (*field, edit.applied_to(&Value::Null)))
+            .filter(|(field, value)| !holds(*field, value));
+        let losses = values.map(|(field, kept)| Loss::Value { field, lost: row[field].clone(), kept }).collect_vec();
+        losses.first()?;
+        difference = Difference::Values(losses);
     }
-    Some(described)
+    Some(difference)
 }

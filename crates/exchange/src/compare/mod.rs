@@ -1,0 +1,258 @@
+//! Comparing tables with a peer's, while both trade.
+//!
+//! The asker sends hashes over key ranges. The peer answers with its rows in the ranges that differ, or, if those are
+//! many, with hashes over narrower ranges, which takes one more request. The asker then judges each row by the sessions
+//! that lie between the two nodes, and acts as its purpose calls for. What it publishes goes through its own logs.
+
+pub mod digests;
+mod judge;
+
+use std::rc::Rc;
+
+use anyhow::Result;
+use hubcap_capture::Replicated;
+use hubcap_capture::log::{Entry, Log};
+use hubcap_engine::Row;
+use hubcap_model::{Key, Millis, Origin, SessionId, Value, counter};
+use hubcap_session::{Cell, Change, Header, Loss, Op};
+use itertools::Itertools;
+
+use crate::compare::digests::{Digest, Hashed};
+use crate::conflicts::{self, Found};
+use crate::held::Waiting;
+use crate::mail::{Inquiry, Letter, Purpose, Reply, Request};
+use crate::pack::{AtRest, SessionBuilder};
+use crate::timeline::Timeline;
+use crate::{logs, rows, truncation, verify};
+use judge::Judge;
+
+pub use judge::Verdict;
+
+/// A first request has about this many ranges, and at least a few for each table.
+const FIRST_RANGES: usize = 256;
+const BATCH: usize = 10_000;
+
+pub fn first_request(rest: &mut AtRest<'_>, purpose: Purpose, tables: &[usize]) -> Result<Request> {
+    let pieces = (FIRST_RANGES / tables.len().max(1)).clamp(2, digests::PIECES);
+    let survey = |table: &usize| {
+        let table = &rest.schema.tables[*table];
+        let care = rest.memo.care_of(table);
+        let fields = (0..table.fields.len())
+            .filter(|field| care.gaps.contains(table.field_name(*field)) == (purpose == Purpose::Fill))
+            .collect_vec();
+        let hashed = Hashed { table, fields: &fields, hides_drafts: purpose != Purpose::Fill };
+        let digests = if purpose == Purpose::Load {
+            Vec::new()
+        } else {
+            hashed.narrow(rest, &[Digest::default()], false, pieces)?.pieces
+        };
+        Ok(hashed.survey(digests))
+    };
+    Ok(Request { purpose, insists: false, is_final: false, tables: tables.iter().map(survey).collect::<Result<_>>()? })
+}
+
+/// Acts on an answer. Returns the request that must follow it, and what a person should look at.
+pub fn conclude(
+    rest: &mut AtRest<'_>,
+    inquiry: &Inquiry,
+    peer: Origin,
+    letter: &Rc<Header>,
+    replies: &[Reply],
+) -> Result<(Option<Request>, Vec<String>)> {
+    let (schema, heads, purpose) = (rest.schema, rest.heads.seen(), inquiry.purpose);
+    let theirs = Timeline::of_each(schema, std::slice::from_ref(letter))?;
+    let behind = Timeline::between(rest.db, schema, &letter.seen, &heads)?;
+    let ahead = Timeline::between(rest.db, schema, &heads, &letter.seen)?;
+    let waiting = Waiting::load(rest.db, schema)?;
+    let mut corrections = SessionBuilder::new(Letter::start(rest.identity, rest.heads));
+    let (mut finer, differed) =
+        (Vec::new(), verify::finding_of(rest.memo, Some(peer)).map_or(0, |finding| finding.different));
+    for reply in replies {
+        let is_asked = |table: &usize| inquiry.tables.contains(&schema.tables[*table].id);
+        let Some(table) = schema.table_named(&reply.survey.table).filter(is_asked) else { continue };
+        let replicated = &schema.tables[table];
+        let places = reply.survey.fields.iter().zip(replicated.key.len()..reply.columns.len());
+        let fields = places.filter_map(|(name, place)| Some((replicated.field_named(name)?, place))).collect_vec();
+        let compared = fields.iter().map(|field| field.0).collect_vec();
+        let hides_drafts = purpose != Purpose::Fill;
+        let judge = Judge {
+            table,
+            reply,
+            fields,
+            hides_drafts,
+            theirs: &theirs[table],
+            behind: &behind[table],
+            ahead: &ahead[table],
+            waiting: &waiting,
+        };
+        corrections.open_table(replicated, None);
+        let peer = SessionId { origin: peer, number: letter.seen.last_of(peer) };
+        let mut remedy = Remedy {
+            judge: &judge,
+            peer,
+            corrections: &mut corrections,
+            entries: Vec::new(),
+            found: Vec::new(),
+            is_unsettled: false,
+        };
+        judge.run(rest, &mut |rest, key, verdict| remedy.take(rest, purpose, key, verdict))?;
+        remedy.flush(rest)?;
+        let is_unsettled = remedy.is_unsettled;
+        corrections.close_table(rest.db)?;
+
+        let hashed = Hashed { table: replicated, fields: &compared, hides_drafts };
+        let is_comparable = compared.len() == reply.survey.fields.len();
+        let digests = match &reply.survey.digests[..] {
+            [] => Vec::new(),
+            digests => hashed.narrow(rest, digests, is_comparable, digests::PIECES)?.pieces,
+        };
+        if !digests.is_empty() {
+            finer.push(hashed.survey(digests));
+        } else if purpose == Purpose::Verify || !is_unsettled {
+            settle(rest, purpose, peer.origin, replicated, &compared)?;
+        }
+    }
+    if corrections.header.rows() > 0 {
+        rest.memo.corrections = Some(corrections.seal(rest.db)?.0.id.origin);
+    }
+    let mut problems = Vec::new();
+    if let Some(finding) = verify::finding_of(rest.memo, Some(peer)).filter(|_| purpose == Purpose::Verify) {
+        // What the peer has passed over, it lacks.
+        let is_answered =
+            |id: &u32| replies.iter().any(|reply| schema.table_named(&reply.survey.table) == schema.table_with_id(*id));
+        finding.pending.retain(|id| is_answered(id) || !inquiry.tables.contains(id));
+        problems.extend(
+            (finding.different > differed).then(|| {
+                format!("{} row(s) differ from {}; `hubcap verify` names them", finding.different, finding.name)
+            }),
+        );
+    }
+    Ok((
+        (!finer.is_empty()).then_some(Request { purpose, insists: inquiry.insists, is_final: true, tables: finer }),
+        problems,
+    ))
+}
+
+/// The comparison of `fields` of `table` is complete.
+fn settle(rest: &mut AtRest<'_>, purpose: Purpose, peer: Origin, table: &Replicated, fields: &[usize]) -> Result<()> {
+    if purpose == Purpose::Verify {
+        for finding in verify::finding_of(rest.memo, Some(peer)).into_iter() {
+            finding.pending.retain(|id| *id != table.id);
+            finding.tables.push(table.name().to_owned());
+        }
+        return Ok(());
+    }
+    let (care, names) = (rest.memo.care_for(table), |wanted| {
+        (0..table.fields.len())
+            .filter(move |field| fields.contains(field) == wanted)
+            .map(|field| table.field_name(field))
+    });
+    if purpose == Purpose::Fill {
+        care.gaps.retain(|name| !names(true).contains(name));
+        return Ok(());
+    }
+    // Columns that this peer lacks may have gone unlogged too.
+    care.gaps = care.gaps.iter().chain(names(false)).unique().cloned().collect();
+    care.doubt = None;
+    truncation::forget(rest.db, table)
+}
+
+/// Publishes this node's values of the fields that it had hoped to get from a peer.
+pub fn publish_gaps(rest: &mut AtRest<'_>, table: usize) -> Result<()> {
+    let (replicated, log) = (&rest.schema.tables[table], &rest.schema.logs[table]);
+    let gaps = std::mem::take(&mut rest.memo.care_for(replicated).gaps);
+    let mut entries = Vec::new();
+    rows::for_each_filled(
+        rest.db,
+        replicated,
+        &gaps.iter().filter_map(|name| replicated.field_named(name)).collect_vec(),
+        |key, fields| {
+            entries.push(restatement(replicated, log, rest.now, &key, fields));
+            Ok(())
+        },
+    )?;
+    logs::append(rest.db, log, &entries)
+}
+
+/// An entry that has `fields` travel as they are here. A counter can be set only with its whole row.
+fn restatement(table: &Replicated, log: &Log, now: Millis, key: &Key, fields: &[usize]) -> Row {
+    let is_whole = fields.is_empty() || fields.iter().any(|field| table.counters[*field]);
+    log.entry(if is_whole { Entry::Restate } else { Entry::Update }, now, key, fields)
+}
+
+/// What is done about the verdicts on one table.
+struct Remedy<'a> {
+    judge: &'a Judge<'a>,
+    /// The peer's last session.
+    peer: SessionId,
+    corrections: &'a mut SessionBuilder,
+    entries: Vec<Row>,
+    found: Vec<Found>,
+    /// A row could not be judged yet.
+    is_unsettled: bool,
+}
+
+impl Remedy<'_> {
+    fn take(&mut self, rest: &mut AtRest<'_>, purpose: Purpose, key: &Key, verdict: Verdict) -> Result<()> {
+        let (table, log) = (&rest.schema.tables[self.judge.table], &rest.schema.logs[self.judge.table]);
+        let (now, ours, is_unsure) = (rest.now, rest.identity.origin, self.judge.reply.is_unsure);
+        let repairs = purpose == Purpose::Verify && verify::note(rest.memo, self.peer.origin, table, key, &verdict);
+        let mut repair = |fields: &[usize]| {
+            self.entries.extend([restatement(table, log, now, key, fields), log.entry(Entry::Repair, now, key, &[])])
+        };
+        let fields_of = |cells: &[(usize, Value, Value)]| cells.iter().map(|cell| cell.0).collect_vec();
+        match (purpose, verdict) {
+            (_, Verdict::Lag | Verdict::Held) => {}
+            (_, Verdict::Busy) => self.is_unsettled = true,
+            (Purpose::Verify, Verdict::Cells(cells)) if repairs => repair(&fields_of(&cells)),
+            (Purpose::Verify, _) if repairs => repair(&[]),
+            // Either side may have made the change, so no row is deleted, and what is overwritten is kept.
+            (Purpose::Unlogged, Verdict::OnlyHere) if is_unsure => repair(&[]),
+            (Purpose::Unlogged, Verdict::Cells(cells)) if is_unsure => repair(&fields_of(&cells)),
+            (Purpose::Unlogged, _) if is_unsure => {}
+            (Purpose::Unlogged, Verdict::OnlyHere) => self.entries.push(log.entry(Entry::Insert, now, key, &[])),
+            (Purpose::Unlogged, Verdict::OnlyThere(cells)) => {
+                self.entries.push(log.entry(Entry::Restate, now, key, &[]));
+                self.found
+                    .push(Found { settled: true, ..Found::new(table, key, Loss::Row(cells), self.peer, ours, false) });
+            }
+            (Purpose::Unlogged, Verdict::Cells(cells)) => {
+                let mut entry = log.entry(Entry::Update, now, key, &fields_of(&cells));
+                for (field, ours, theirs) in cells {
+                    log.set_sides(&mut entry, field, [Value::Int(0), counter::subtract(&ours, &theirs)]);
+                }
+                self.entries.push(entry);
+            }
+            (Purpose::Fill, Verdict::Cells(cells)) => self.fill(rest, key, cells)?,
+            _ => {}
+        }
+        if self.entries.len() + self.found.len() >= BATCH { self.flush(rest) } else { Ok(()) }
+    }
+
+    /// A value beats a blank. Of two values the network's wins, unless the peer's has not reached the network either.
+    fn fill(&mut self, rest: &mut AtRest<'_>, key: &Key, cells: Vec<(usize, Value, Value)>) -> Result<()> {
+        let (table, log) = (&rest.schema.tables[self.judge.table], &rest.schema.logs[self.judge.table]);
+        let next = SessionId { origin: rest.identity.origin, number: rest.heads.last_of(rest.identity.origin) + 1 };
+        let (mut published, mut taken) = (Vec::new(), Change::new(key.clone(), Op::Update, rest.now));
+        for (field, ours, theirs) in cells {
+            let place = self.judge.fields.iter().find(|known| known.0 == field).map_or(0, |known| known.1);
+            let (is_filled, is_filled_there) =
+                (!table.field(field).is_blank(&ours), !self.judge.reply.columns[place].is_blank(&theirs));
+            if is_filled && (!is_filled_there || self.judge.reply.is_unsure) {
+                published.push(field);
+                self.entries.extend(is_filled_there.then(|| log.entry(Entry::Repair, rest.now, key, &[])));
+            } else if is_filled_there || table.field(field).fit(&theirs).is_ok() {
+                let loss = Loss::Value { field, lost: ours, kept: theirs.clone() };
+                self.found.extend(is_filled.then(|| Found::new(table, key, loss, next, self.peer.origin, true)));
+                taken.cells.push(Cell { field, time: rest.now, value: theirs, difference: None });
+            }
+        }
+        self.entries.extend((!published.is_empty()).then(|| restatement(table, log, rest.now, key, &published)));
+        if taken.cells.is_empty() { Ok(()) } else { self.corrections.push(rest.db, taken) }
+    }
+
+    fn flush(&mut self, rest: &mut AtRest<'_>) -> Result<()> {
+        logs::append(rest.db, &rest.schema.logs[self.judge.table], &std::mem::take(&mut self.entries))?;
+        conflicts::record(rest.db, rest.heads, rest.now, std::mem::take(&mut self.found)).map(|_| ())
+    }
+}

@@ -1,0 +1,245 @@
+//! The side that asks.
+
+use std::rc::Rc;
+
+use anyhow::Result;
+use hubcap_engine::Transaction;
+use hubcap_model::{Millis, Origin};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use super::{Envelope, Refusal};
+use crate::hub::{Hub, Roster};
+use crate::mail::{Letter, Purpose, Request};
+use crate::memo::{Care, Memo};
+use crate::node::{Node, State};
+use crate::pack::{AtRest, SessionBuilder};
+use crate::{SyncReport, compare, snapshot, store, verify};
+
+/// A request that nobody has taken is made anew after this long, perhaps for another peer.
+const PATIENCE: Millis = 24 * 60 * 60 * 1000;
+
+/// A request that this node has out.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Inquiry {
+    pub letter: Origin,
+    pub purpose: Purpose,
+    /// By capture id.
+    pub tables: Vec<u32>,
+    /// `None` for whoever can answer.
+    pub peer: Option<Origin>,
+    pub insists: bool,
+    pub asked_at: Millis,
+    /// No other node has these tables. One that gets them will answer.
+    pub is_vain: bool,
+}
+
+impl Inquiry {
+    /// Writes the request, for the caller's sync to post.
+    pub fn open(rest: &mut AtRest<'_>, request: Request, peers: &[Option<Origin>]) -> Result<()> {
+        let tables = request.tables.iter().filter_map(|survey| rest.schema.table_named(&survey.table));
+        let tables = tables.map(|table| rest.schema.tables[table].id).collect_vec();
+        let (purpose, insists, body) = (request.purpose, request.insists, Letter::Request(request));
+        for &peer in peers {
+            let letter = body.finish(rest, SessionBuilder::new(Letter::start(rest.identity, rest.heads)))?;
+            rest.memo.inquiries.push(Self {
+                letter,
+                purpose,
+                tables: tables.clone(),
+                peer,
+                insists,
+                asked_at: rest.now,
+                is_vain: false,
+            });
+        }
+        Ok(())
+    }
+}
+
+fn close(memo: &mut Memo, letter: Origin) {
+    memo.inquiries.retain(|inquiry| inquiry.letter != letter);
+}
+
+impl Node {
+    /// Opens an inquiry for whatever needs a peer and has none.
+    pub(super) fn ask(&mut self, roster: &Roster, report: &mut SyncReport) -> Result<()> {
+        self.listen_for_deaf()?;
+        let schema = Rc::clone(&self.schema);
+        let cared = |test: &dyn Fn(&Care) -> bool| {
+            let live = self
+                .tables_in(State::Live)
+                .into_iter()
+                .filter(|table| schema.tables[*table].plan.paused_until.is_none());
+            live.filter(|table| self.memo.care.get(&schema.tables[*table].id).is_some_and(test)).collect_vec()
+        };
+        let doubted =
+            cared(&|care| care.doubt.as_ref().is_some_and(|doubt| doubt.deaf.as_ref().is_some_and(Vec::is_empty)));
+        let mut needs =
+            vec![(Purpose::Unlogged, None, doubted), (Purpose::Fill, None, cared(&|care| !care.gaps.is_empty()))];
+        if self.memo.images.is_empty() {
+            needs.push((Purpose::Load, None, self.awaiting_images()?));
+        }
+        for finding in self.memo.verification.iter().flat_map(|verification| &verification.findings) {
+            needs.push((
+                Purpose::Verify,
+                Some(finding.peer),
+                finding.pending.iter().filter_map(|id| schema.table_with_id(*id)).collect(),
+            ));
+        }
+        for (purpose, peer, tables) in &mut needs {
+            let open = self
+                .memo
+                .inquiries
+                .iter()
+                .filter(|inquiry| inquiry.purpose == *purpose && (peer.is_none() || inquiry.peer == *peer));
+            let asked = open.flat_map(|inquiry| &inquiry.tables).collect_vec();
+            tables.retain(|table| !asked.contains(&&schema.tables[*table].id));
+        }
+        let needs = needs.into_iter().filter(|(.., tables)| !tables.is_empty());
+        for ((purpose, tables), needs) in &needs.chunk_by(|(purpose, _, tables)| (*purpose, tables.clone())) {
+            let peers = needs.map(|(_, peer, _)| peer).collect_vec();
+            let is_alone = roster.peers(self.identity.origin).next().is_none();
+            self.at_rest(report, |rest| {
+                let request = compare::first_request(rest, purpose, &tables)?;
+                Inquiry::open(rest, request, &peers)?;
+                rest.memo.inquiries.iter_mut().for_each(|inquiry| inquiry.is_vain |= is_alone);
+                Ok(())
+            })?;
+            let what = if purpose == Purpose::Load { "a snapshot" } else { "a comparison" };
+            self.news.push(format!("asked for {what} of {} table(s)", tables.len()));
+        }
+        Ok(())
+    }
+
+    /// A comparison settles nothing while a program is connected that may not fire the triggers.
+    fn listen_for_deaf(&mut self) -> Result<()> {
+        let is_open = |care: &Care| care.doubt.as_ref().is_some_and(|doubt| doubt.deaf != Some(Vec::new()));
+        if !self.memo.care.values().any(is_open) {
+            return Ok(());
+        }
+        let connected = self.db.deaf_connections()?;
+        self.memo.change(&mut *self.db, |memo| {
+            for doubt in memo.care.values_mut().filter_map(|care| care.doubt.as_mut()) {
+                doubt.deaf.get_or_insert_with(|| connected.clone()).retain(|program| connected.contains(program));
+            }
+        })
+    }
+
+    pub(super) fn read_replies(
+        &mut self,
+        hub: &mut Hub,
+        roster: &Roster,
+        mail: &[Envelope],
+        report: &mut SyncReport,
+    ) -> Result<()> {
+        for inquiry in self.memo.inquiries.clone() {
+            let replies = mail.iter().filter(|envelope| envelope.request == Some(inquiry.letter)).collect_vec();
+            if let Some(answer) = replies.iter().find(|reply| reply.refusal.is_none()) {
+                self.read_answer(hub, &inquiry, answer, report)?;
+                continue;
+            }
+            let asked =
+                roster.peers(self.identity.origin).filter(|peer| inquiry.peer.is_none_or(|asked| asked == peer.origin));
+            let refusals: Option<Vec<_>> =
+                asked.map(|peer| replies.iter().find(|reply| reply.sender == peer.origin)?.refusal).collect();
+            let refusal = refusals.map(|refusals| refusals.into_iter().max().unwrap_or(Refusal::Lacks));
+            let is_taken = mail.iter().any(|envelope| {
+                envelope.id == inquiry.letter
+                    && envelope.taker.is_some_and(|(_, until)| until > roster.now && until < Millis::MAX)
+            });
+            let is_stale =
+                !is_taken && !inquiry.is_vain && (store::now(&mut *self.db)? - inquiry.asked_at).abs() > PATIENCE;
+            self.hear_nothing(&inquiry, refusal, is_stale, report)?;
+        }
+        Ok(())
+    }
+
+    fn read_answer(
+        &mut self,
+        hub: &mut Hub,
+        inquiry: &Inquiry,
+        envelope: &Envelope,
+        report: &mut SyncReport,
+    ) -> Result<()> {
+        let fetched = self.fetch(hub, envelope.id)?.filter(|(header, _)| header.seen.covers(&self.memo.floor));
+        match fetched {
+            Some((header, _)) if !self.heads.seen().covers(&header.seen) => return Ok(()),
+            Some((header, Letter::Image(image))) if inquiry.purpose == Purpose::Load => {
+                self.memo.amend(&mut *self.db, Transaction::Write, |db, memo| {
+                    close(memo, inquiry.letter);
+                    snapshot::take_image(db, memo, &header, &image)
+                })?;
+            }
+            Some((header, Letter::Answer(replies))) if inquiry.purpose != Purpose::Load => {
+                let problems = self.at_rest(report, |rest| {
+                    // The pack may just have found another gap.
+                    if !rest.memo.inquiries.iter().any(|open| open.letter == inquiry.letter) {
+                        return Ok(Vec::new());
+                    }
+                    close(rest.memo, inquiry.letter);
+                    let (follow_up, problems) = compare::conclude(rest, inquiry, envelope.sender, &header, &replies)?;
+                    follow_up.map_or(Ok(()), |request| Inquiry::open(rest, request, &[Some(envelope.sender)]))?;
+                    Ok(problems)
+                })?;
+                report.problems.extend(problems);
+                self.news.push(format!("compared {} table(s) with {}", replies.len(), header.node));
+            }
+            _ => self.memo.change(&mut *self.db, |memo| close(memo, inquiry.letter))?,
+        }
+        self.catch_up(report)
+    }
+
+    /// `refusal` is the best that was said, if every node that was asked has refused.
+    fn hear_nothing(
+        &mut self,
+        inquiry: &Inquiry,
+        refusal: Option<Refusal>,
+        is_stale: bool,
+        report: &mut SyncReport,
+    ) -> Result<()> {
+        let schema = Rc::clone(&self.schema);
+        let tables = inquiry.tables.iter().filter_map(|id| schema.table_with_id(*id)).collect_vec();
+        match (refusal, inquiry.purpose) {
+            (Some(_), Purpose::Verify) => self.memo.change(&mut *self.db, |memo| {
+                close(memo, inquiry.letter);
+                verify::finding_of(memo, inquiry.peer)
+                    .into_iter()
+                    .for_each(|finding| finding.pending.retain(|id| !inquiry.tables.contains(id)));
+            }),
+            (Some(_), _) if inquiry.peer.is_some() => {
+                self.memo.change(&mut *self.db, |memo| close(memo, inquiry.letter))
+            }
+            (Some(Refusal::Unsure), Purpose::Unlogged | Purpose::Fill) if !inquiry.insists => {
+                self.news.push("asked again, since no other node is sure either".to_owned());
+                self.at_rest(report, |rest| {
+                    close(rest.memo, inquiry.letter);
+                    let request = compare::first_request(rest, inquiry.purpose, &tables)?;
+                    Inquiry::open(rest, Request { insists: true, ..request }, &[None])
+                })
+            }
+            // Whatever this node has is all there is.
+            (Some(Refusal::Lacks), Purpose::Fill) => self.at_rest(report, |rest| {
+                close(rest.memo, inquiry.letter);
+                tables.iter().try_for_each(|table| compare::publish_gaps(rest, *table))
+            }),
+            (Some(Refusal::Lacks), Purpose::Load) => {
+                let names = tables.iter().map(|table| schema.tables[*table].name()).join(", ");
+                report
+                    .problems
+                    .push(format!("no other node has {names} any more, so this one goes on with the rows that it has"));
+                self.memo.amend(&mut *self.db, Transaction::Write, |db, memo| {
+                    close(memo, inquiry.letter);
+                    tables.iter().try_for_each(|table| State::Live.store(db, &schema.tables[*table]))
+                })?;
+                self.reload()
+            }
+            _ => self.memo.change(&mut *self.db, |memo| {
+                memo.inquiries.retain(|open| open.letter != inquiry.letter || !(is_stale || tables.is_empty()));
+                memo.inquiries
+                    .iter_mut()
+                    .filter(|open| open.letter == inquiry.letter)
+                    .for_each(|open| open.is_vain = refusal == Some(Refusal::Lacks));
+            }),
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! Letters through the hub.
+//!
+//! The memo says which requests and answers this node has out. Each sync makes the hub agree with that, so any step can
+//! be repeated, and a hub that has lost them gets them again. A request stays until its sender withdraws it, and its
+//! replies go with it.
+
+mod answering;
+mod asking;
+mod letter;
+
+use std::rc::Rc;
+
+use anyhow::{Result, ensure};
+use hubcap_engine::{Database, Row};
+use hubcap_model::{Millis, Origin, Seen, Value};
+use hubcap_session::Header;
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::hub::{self, Hub, Roster};
+use crate::node::Node;
+use crate::shelf::{Shelf, Span};
+use crate::store::{self, Columns};
+use crate::transfer::Transfer;
+use crate::{Observer, SyncReport};
+
+pub use asking::Inquiry;
+pub use letter::*;
+
+/// A request for anyone is left to its taker for this long.
+const TAKEN_FOR: Millis = 60 * 60 * 1000;
+const ANYONE: Origin = Origin(0);
+
+/// A row of `rpl_hub_mail`.
+#[derive(Clone, Default)]
+struct Envelope {
+    id: Origin,
+    sender: Origin,
+    recipient: Origin,
+    request: Option<Origin>,
+    refusal: Option<Refusal>,
+    taker: Option<(Origin, Millis)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Refusal {
+    /// The node does not have the tables or columns.
+    Lacks = 1,
+    /// It has them, but cannot vouch for them now.
+    Unsure = 2,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Answered {
+    letter: Origin,
+    request: Origin,
+    asker: Origin,
+}
+
+impl Hub {
+    fn mail(&mut self, node: Origin) -> Result<Vec<Envelope>> {
+        let envelope = |row: &Row| {
+            Ok(Envelope {
+                id: row.origin(0)?,
+                sender: row.origin(1)?,
+                recipient: row.origin(2)?,
+                request: Some(row.origin(3)?).filter(|request| request.0 != 0),
+                refusal: [Refusal::Lacks, Refusal::Unsure]
+                    .into_iter()
+                    .find(|refusal| row[4].as_int() == Some(*refusal as i64)),
+                taker: row.origin(5).ok().zip(row[6].as_int()),
+            })
+        };
+        self.db.query(hub::SQL.get("mail"), &[node.into(), node.into()])?.iter().map(envelope).collect()
+    }
+
+    fn post(&mut self, envelope: &Envelope) -> Result<()> {
+        let Envelope { id, sender, recipient, request, refusal, .. } = *envelope;
+        let row = [
+            id.into(),
+            sender.into(),
+            recipient.into(),
+            request.unwrap_or_default().into(),
+            refusal.map_or(0, |refusal| refusal as i64).into(),
+        ];
+        self.db.query(hub::SQL.get("post"), &row).map(|_| ())
+    }
+
+    fn withdraw(&mut self, letters: impl Iterator<Item = Origin>) -> Result<()> {
+        store::for_ids(&mut *self.db, hub::SQL.get("withdraw"), &letters.map(Value::from).collect_vec()).map(|_| ())
+    }
+
+    /// Says whether `node` has the request now.
+    fn take(&mut self, request: Origin, node: Origin, until: Millis) -> Result<bool> {
+        let sql = store::in_dialect(&*self.db, hub::SQL.get("take"));
+        self.db.query(&sql, &[node.into(), until.into(), request.into(), node.into()])?;
+        Ok(self.db.query(hub::SQL.get("taker"), &[request.into()])? == [[node.into()]])
+    }
+}
+
+/// Says whether the letter arrived whole. Its sender may be withdrawing it just now.
+pub fn carry(
+    letter: Origin,
+    from: (&mut dyn Database, Shelf),
+    to: (&mut dyn Database, Shelf),
+    network: i64,
+    observer: &dyn Observer,
+) -> Result<bool> {
+    let mut problems = Vec::new();
+    let mut transfer =
+        Transfer { from: (from.0, from.1), to: (to.0, to.1), network, observer, problems: &mut problems };
+    transfer.run(&mut Seen::default(), &[place(letter)].into_iter().collect(), &|_| String::new())?;
+    Ok(problems.is_empty())
+}
+
+impl Node {
+    /// Answers the peers' requests, acts on their answers, and asks what this node needs to know.
+    pub(crate) fn correspond(&mut self, hub: &mut Hub, roster: &mut Roster, report: &mut SyncReport) -> Result<()> {
+        if self.memo.recovery.is_some() {
+            return Ok(());
+        }
+        let mail = if roster.has_mail || self.memo.has_letters { hub.mail(self.identity.origin)? } else { Vec::new() };
+        self.read_replies(hub, roster, &mail, report)?;
+        self.answer_requests(hub, roster, &mail, report)?;
+        self.ask(roster, report)?;
+        if mail.is_empty() && !self.memo.has_letters {
+            return Ok(());
+        }
+        report.packed += self.pack(&mut report.problems)?;
+        // A letter is read only by a node that has all the sessions that its writer had.
+        self.upload(hub, roster, report)?;
+        self.post(hub, roster, &mail)
+    }
+
+    fn fetch(&mut self, hub: &mut Hub, letter: Origin) -> Result<Option<(Rc<Header>, Letter)>> {
+        self.memo.change(&mut *self.db, |memo| memo.has_letters = true)?;
+        let (from, to) = ((&mut *hub.db as _, Shelf::Hub(self.identity.origin)), (&mut *self.db as _, Shelf::Retained));
+        carry(letter, from, to, self.identity.network, &*self.observer)?
+            .then(|| Letter::read(&mut *self.db, letter))
+            .transpose()
+    }
+
+    fn post(&mut self, hub: &mut Hub, roster: &Roster, mail: &[Envelope]) -> Result<()> {
+        let (sender, is_listed) =
+            (self.identity.origin, |letter: Origin| mail.iter().any(|envelope| envelope.id == letter));
+        self.memo.change(&mut *self.db, |memo| memo.answers.retain(|answer| is_listed(answer.request)))?;
+        let requests = self.memo.inquiries.iter().map(|inquiry| Envelope {
+            id: inquiry.letter,
+            sender,
+            recipient: inquiry.peer.unwrap_or(ANYONE),
+            ..Envelope::default()
+        });
+        let answers = self.memo.answers.iter().map(|answer| Envelope {
+            id: answer.letter,
+            sender,
+            recipient: answer.asker,
+            request: Some(answer.request),
+            ..Envelope::default()
+        });
+        let outgoing = requests.chain(answers).collect_vec();
+        let is_out = |letter: Origin| outgoing.iter().any(|envelope| envelope.id == letter);
+        let is_over = |envelope: &&Envelope| match envelope.request {
+            None => envelope.sender == sender && !is_out(envelope.id),
+            Some(request) => envelope.recipient == sender && !is_out(request),
+        };
+        hub.withdraw(mail.iter().filter(is_over).map(|envelope| envelope.id))?;
+        for envelope in outgoing.iter().filter(|envelope| !is_listed(envelope.id)) {
+            envelope.request.map(|request| hub.take(request, sender, roster.now + TAKEN_FOR)).transpose()?;
+            let (from, to) = ((&mut *self.db as _, Shelf::Retained), (&mut *hub.db as _, Shelf::Hub(sender)));
+            ensure!(
+                carry(envelope.id, from, to, self.identity.network, &*self.observer)?,
+                "a letter is damaged in this node's rpl_blob"
+            );
+            hub.post(envelope)?;
+            envelope.request.map(|request| hub.take(request, sender, Millis::MAX)).transpose()?;
+        }
+        clear_letters(&mut *hub.db, Shelf::Hub(sender), &is_out)?;
+        let is_unread = |letter| self.memo.images.contains(&letter) || self.memo.corrections == Some(letter);
+        let is_open = |letter| mail.iter().any(|envelope| envelope.id == letter && !is_over(&envelope));
+        let has_letters = clear_letters(&mut *self.db, Shelf::Retained, &|letter| {
+            is_out(letter) || is_unread(letter) || is_open(letter)
+        })?;
+        self.memo.change(&mut *self.db, |memo| memo.has_letters = has_letters)
+    }
+}
+
+/// Says whether any is left.
+pub fn clear_letters(db: &mut dyn Database, shelf: Shelf, is_kept: &dyn Fn(Origin) -> bool) -> Result<bool> {
+    let (kept, over): (Vec<_>, Vec<_>) = shelf.letters(db)?.into_iter().partition(|letter| is_kept(*letter));
+    shelf.remove(db, &over.into_iter().map(|letter| Span::of(place(letter))).collect_vec())?;
+    Ok(!kept.is_empty())
+}
