@@ -1,13 +1,12 @@
--- name: network
--- With `members`, all that an idle sync reads.
-SELECT format_version, network, {now}, keep_sessions, keep_files, wait_for_absent,
-  (SELECT COUNT(*) FROM rpl_hub_mail WHERE recipient IN (0, ?))
-FROM rpl_hub;
-
--- name: members
-SELECT origin, name, slot, counters_climb, lane, standing, last_session, CASE WHEN origin = ? THEN last_hash END,
+-- name: roster
+-- All that an idle sync reads: a row for each node, and one for the network, which has -1 for its standing.
+SELECT origin, name, slot, counters_climb, lane, standing, last_session, CASE WHEN origin = ? THEN last_hash END AS hash,
   pruned, listed_at, last_contact
-FROM rpl_hub_nodes ORDER BY slot;
+FROM rpl_hub_nodes
+UNION ALL
+SELECT network, NULL, format_version, (SELECT COUNT(*) FROM rpl_hub_mail WHERE recipient IN (0, ?)), NULL, -1,
+  keep_sessions, NULL, keep_files, wait_for_absent, {now}
+FROM rpl_hub;
 
 -- name: reports
 SELECT origin, report FROM rpl_hub_nodes WHERE report IS NOT NULL;

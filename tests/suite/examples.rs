@@ -5,7 +5,7 @@ use std::process::Command;
 
 use crate::harness::{Net, Run, command};
 
-crate::cases![the_demo_leaves_shops_to_play_with, two_shops, accounting];
+crate::cases![the_demo_leaves_shops_to_play_with, two_shops, accounting, the_operations_page_runs_as_written,];
 
 fn the_demo_leaves_shops_to_play_with(net: &mut Net) {
     let run = |arguments: &[&str]| Run::of(command(net.dir.path(), arguments));
@@ -16,10 +16,14 @@ fn the_demo_leaves_shops_to_play_with(net: &mut Net) {
 }
 
 pub fn example(net: &Net, name: &str) -> Command {
+    with_binary(net, Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples").join(name)))
+}
+
+fn with_binary(net: &Net, mut script: Command) -> Command {
     let binaries = Path::new(env!("CARGO_BIN_EXE_hubcap")).parent().unwrap().to_owned();
     let path =
         std::env::join_paths([binaries].into_iter().chain(std::env::split_paths(&std::env::var_os("PATH").unwrap())));
-    let mut script = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples").join(name));
+
     script.env("PATH", path.unwrap()).env("TMPDIR", net.dir.path());
     script
 }
@@ -36,4 +40,13 @@ fn accounting(net: &mut Net) {
         .expect(0)
         .says("north has 6 in stock; documents: typo, sale\nsouth has 6 in stock; documents: typo, sale");
     run.says("north has 3 in stock; documents: corrected, sale\nsouth has 3 in stock; documents: corrected, sale");
+}
+
+fn the_operations_page_runs_as_written(net: &mut Net) {
+    let page = std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/operations.md")).unwrap();
+    let recipes: String = page.split("```sh\n").skip(1).map(|block| block.split_once("```").unwrap().0).collect();
+    Run::of(command(net.dir.path(), &["demo", "."])).expect(0);
+    let mut shell = with_binary(net, Command::new("sh"));
+    shell.args(["-exc", &recipes]).current_dir(net.dir.path());
+    Run::of(shell).expect(0).says("shop2: equal in 2 tables").says("shop2 product update 1");
 }

@@ -245,7 +245,7 @@ impl Db {
     }
 
     pub fn command(&self, verb: &str, flags: &[&str]) -> Command {
-        if self.engine.dialect == Dialect::Firebird && verb.ends_with("install") {
+        if self.engine.dialect == Dialect::Firebird && (verb.ends_with("install") || verb == "tables") {
             self.disconnect();
         }
         command(&self.dir, &[&[verb, &self.address], flags].concat())

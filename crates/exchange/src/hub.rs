@@ -148,15 +148,16 @@ impl Hub {
 
     /// `None` if no network has been founded here.
     pub fn find_roster(&mut self, asker: Origin) -> Result<Option<Roster>> {
-        let sql = store::in_dialect(&*self.db, SQL.get("network"));
-        let rows = match self.db.query(&sql, &[asker.into()]) {
+        let sql = store::in_dialect(&*self.db, SQL.get("roster"));
+        let mut rows = match self.db.query(&sql, &[asker.into(), asker.into()]) {
             Err(error) if ErrorKind::of(&error) == ErrorKind::Other && !self.db.has_table("rpl_hub")? => {
                 return Ok(None);
             }
             rows => rows?,
         };
-        let Some(first) = rows.first() else { return Ok(None) };
-        store::check_version(first.int(0)?)?;
+        let Some(first) = rows.extract_if(.., |row| row[5] == Value::Int(-1)).next() else { return Ok(None) };
+        store::check_version(first.int(2)?)?;
+        rows.sort_by_key(|row| row[2].as_int());
         let standings = [Standing::Active, Standing::Left, Standing::Retired, Standing::Superseded];
         let member = |row: &Row| {
             Ok(Member {
@@ -174,11 +175,11 @@ impl Hub {
             })
         };
         Ok(Some(Roster {
-            network: first.int(1)?,
-            now: first.int(2)?,
-            retention: Retention { sessions: first.int(3)?, files: first.int(4)?, absent: first.int(5)? },
-            has_mail: first.int::<i64>(6)? > 0,
-            members: self.db.query(SQL.get("members"), &[asker.into()])?.iter().map(member).collect::<Result<_>>()?,
+            network: first.int(0)?,
+            now: first.int(10)?,
+            retention: Retention { sessions: first.int(6)?, files: first.int(8)?, absent: first.int(9)? },
+            has_mail: first.int::<i64>(3)? > 0,
+            members: rows.iter().map(member).collect::<Result<_>>()?,
         }))
     }
 

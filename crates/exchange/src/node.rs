@@ -106,6 +106,9 @@ impl Capture {
 }
 
 impl Identity {
+    /// The slot of a new incarnation, until the hub gives it one.
+    pub const NO_SLOT: u32 = i32::MAX.cast_unsigned();
+
     /// The time above random bits, so that a tie between two edits goes to the younger node and not by chance.
     pub fn draw_origin() -> Origin {
         Origin((chrono::Utc::now().timestamp_millis().rem_euclid(1 << 42) << 21) + rand::random_range(1..1 << 21))

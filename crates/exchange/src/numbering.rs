@@ -6,9 +6,11 @@
 //! - Otherwise it leaps to a **block** of its own above every foreign id, before those rows are written. Once any node
 //!   does that, lanes would cross its blocks, so nodes with a lane keep to blocks as well.
 
+use std::rc::Rc;
+
 use anyhow::{Context, Result};
 use hubcap_engine::{Database, STRIDE};
-use hubcap_model::Table;
+use hubcap_model::{Key, Table};
 use hubcap_session::Header;
 use itertools::Itertools;
 
@@ -16,6 +18,8 @@ use crate::hub::Roster;
 use crate::node::{Identity, Node, SQL};
 use crate::rows;
 use crate::schema::Schema;
+use crate::shelf::Shelf;
+use crate::timeline::{Reader, Timeline};
 
 const RANGE: i64 = 1 << 23;
 const RANGES: i64 = 32;
@@ -157,9 +161,9 @@ impl Node {
 
     /// Moves each counter to ids of this node's own, clear of those that `incoming` brings. Says what it changed.
     pub(crate) fn arrange_ids(&mut self, incoming: &[&Header], is_first_time: bool) -> Result<Vec<String>> {
-        let schema = std::rc::Rc::clone(&self.schema);
+        let schema = Rc::clone(&self.schema);
         let (counters, mut notes) = counters(&*self.db, &schema);
-        if counters.is_empty() {
+        if counters.is_empty() || self.identity.slot == Identity::NO_SLOT {
             return Ok(notes);
         }
         if incoming.iter().any(|session| session.takes_blocks) {
@@ -217,6 +221,39 @@ impl Node {
         }
         notes.extend((!moved.is_empty()).then(|| format!("New ids here: {}", moved.join(", "))));
         Ok(notes)
+    }
+
+    /// A copy of this database has used this node's next ids until it got its own, and its first session brings those.
+    pub(crate) fn skip_taken_ids(&mut self, incoming: &[Rc<Header>]) -> Result<()> {
+        let firsts = incoming.iter().filter(|session| session.id.number == 1).cloned().collect_vec();
+        if firsts.is_empty() || self.db.capabilities().counters_climb {
+            return Ok(());
+        }
+        let (db, timelines) = (&mut *self.db, Timeline::of_each(&self.schema, &firsts)?);
+        for counter in counters(db, &self.schema)
+            .0
+            .iter()
+            .filter(|counter| self.schema.tables[counter.table].key == [counter.column])
+        {
+            let next = db.next_ids(&[(counter.definition, counter.column)])?[0];
+            let own = self
+                .identity
+                .range()
+                .filter(|range| range.contains(&next))
+                .map_or(next + counter.block() / 2, |range| range.end);
+            let (from, to) = (Key::from(next), Key::from(own));
+            let near = timelines[counter.table].only(|_, blob| blob.last >= from && blob.first < to);
+            let (mut stream, mut last) = (near.stream(), None);
+            while let Some(chunk) = stream.next_chunk(&Reader::new(Shelf::Retained), db)? {
+                last = chunk
+                    .iter()
+                    .filter_map(|recorded| recorded.change.key.as_int())
+                    .rfind(|id| (next..own).contains(id))
+                    .or(last);
+            }
+            last.map_or(Ok(()), |last| db.set_next_id(counter.definition, counter.column, last + 1))?;
+        }
+        Ok(())
     }
 
     /// Takes `count` ids of this node's own for the key of `table`, none of which another node has. `foreign` is the

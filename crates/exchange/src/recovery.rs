@@ -84,8 +84,9 @@ impl Node {
         if let Some(first) = withdrawn.first() {
             heads.set(old, Head { name: self.identity.name.clone(), number: common, hash: first.header.predecessor });
         }
-        // The hub gives it a slot.
-        let mut identity = Identity { origin: Identity::draw_origin(), slot: u32::MAX, ..self.identity.clone() };
+
+        let mut identity =
+            Identity { origin: Identity::draw_origin(), slot: Identity::NO_SLOT, ..self.identity.clone() };
         match clone {
             Some((name, lane)) => (identity.name, identity.lane) = (name, lane),
             None if self.address.file().is_none() => identity.archive = Some(folder.clone()),

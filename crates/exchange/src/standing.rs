@@ -15,7 +15,7 @@ use itertools::Itertools;
 use crate::held::Waiting;
 use crate::hub::{self, Hub, Member, Roster, Standing};
 use crate::memo::Care;
-use crate::node::{Head, Node, SQL, State};
+use crate::node::{Head, Identity, Node, SQL, State};
 use crate::published::Published;
 use crate::recovery::Cause;
 use crate::shelf::{Shelf, Span};
@@ -141,15 +141,16 @@ impl Node {
                 .collect_vec();
             let mut spare = unlisted
                 .iter()
-                .map(|member| member.slot.saturating_add(1))
-                .filter(|next| *next < u32::MAX)
+                .filter(|member| member.slot != Identity::NO_SLOT)
+                .map(|member| member.slot + 1)
                 .fold(roster.next_slot(), u32::max);
             let listing = hub.db.transact(Transaction::Write, |db| {
                 superseded
                     .iter()
                     .try_for_each(|origin| db.query(hub::SQL.get("supersede"), &[(*origin).into()]).map(|_| ()))?;
                 for member in &unlisted {
-                    let is_free = member.slot != u32::MAX && taken.iter().all(|(slot, _)| *slot != member.slot);
+                    let is_free =
+                        member.slot != Identity::NO_SLOT && taken.iter().all(|(slot, _)| *slot != member.slot);
                     let slot = if is_free { member.slot } else { spare };
                     spare = spare.max(slot + 1);
                     let lane = member.lane.filter(|lane| taken.iter().all(|(_, taken)| *taken != Some(*lane)));

@@ -170,7 +170,7 @@ fn equal_inserts_are_one_row(net: &mut Net) {
     b.sql(TEA);
     b.skew(60_000);
     converge(&[&a, &b, &c], ITEMS, "1,tea,4,10; 2,jam,5,20");
-    let recorded = a.rows("SELECT field_name, lost_value FROM rpl_conflicts ORDER BY row_key");
+    let recorded = a.rows("SELECT field_name, lost_value FROM rpl_conflicts ORDER BY CAST(row_key AS CHAR(9))");
     assert_eq!(recorded, "stock,10; stock,20", "a counter's second start may have been meant to add up");
 }
 

@@ -35,13 +35,11 @@ fn a_resumed_table_publishes_what_differs(net: &mut Net) {
     let [a, b, c] = net.star(ITEM, TEA, STOCK);
     a.hubcap("tables", &["pause", "itme"]).expect(1).says("does not replicate a table itme");
     a.hubcap("tables", &["pause", "item"]).expect(0);
-    a.disconnect();
     a.sql("UPDATE item SET price = price * 2, stock = stock + 100; DELETE FROM item WHERE id = 2; INSERT INTO item VALUES (3, 'oil', 1, 1)");
     b.sql("UPDATE item SET name = 'chai', stock = stock - 1 WHERE id = 1");
     settle(&[&a, &b, &c]);
     assert_eq!([&a, &b].map(|node| node.rows(ITEMS)), ["1,chai,6,109; 3,oil,1,1", "1,chai,3,9; 2,jam,5,20"]);
     a.hubcap("status", &[]).expect(0).says("table item is paused until");
-    a.disconnect();
     a.hubcap("tables", &["resume", "item"]).expect(0);
     a.hubcap("sync", &[]).expect(3).says("table item is unverified");
     b.sync().says("answered a");
@@ -57,14 +55,11 @@ fn a_resumed_table_publishes_what_differs(net: &mut Net) {
 fn a_pause_ends_by_itself_or_stays_local(net: &mut Net) {
     let [a, b] = net.star(ITEM, TEA, &[]);
     a.hubcap("tables", &["pause", "item", "--for", "0s"]).expect(0);
-    a.disconnect();
     a.sql("UPDATE item SET price = 8 WHERE id = 1");
     a.disconnect();
     converge(&[&a, &b], ITEMS, "1,tea,8,10; 2,jam,5,20");
     a.hubcap("tables", &["pause", "item", "--forever"]).expect(0);
-    a.disconnect();
     a.sql("DELETE FROM item WHERE id = 1");
-    a.disconnect();
     a.hubcap("tables", &["resume", "item", "--keep-local"]).expect(0);
     a.sql("UPDATE item SET price = 9");
     assert_eq!((settle(&[&a, &b]), b.rows(ITEMS)), (vec![0, 0], "1,tea,8,10; 2,jam,9,20".into()));

@@ -33,6 +33,7 @@ crate::cases![
     the_accounting_example_runs,
     triggers_that_cannot_be_undone_are_named,
     a_key_changes_its_case_under_its_children,
+    a_table_is_added_while_a_program_is_connected,
 ];
 
 /// As Firebird's own tools want it.
@@ -433,4 +434,16 @@ fn a_key_changes_its_case_under_its_children(net: &mut Net) {
     let [a, b] = net.star(schema, "INSERT INTO unit VALUES ('kg'); INSERT INTO part VALUES (1, 'kg')", &[]);
     a.sql("UPDATE unit SET k = 'KG'");
     converge(&[&a, &b], "SELECT * FROM unit, part", "KG,1,kg");
+}
+
+fn a_table_is_added_while_a_program_is_connected(net: &mut Net) {
+    let [a, b] = net.star(ITEM, TEA, &[]);
+    a.sql("CREATE TABLE tax (id INTEGER PRIMARY KEY)");
+    let mut program = a.connect();
+    program.insert("INSERT INTO tax (id)", 1, &[1_i64.into()]).unwrap();
+    a.hubcap("tables", &["add", "tax"]).expect(3).says("until these programs reconnect");
+    program.insert("INSERT INTO tax (id)", 1, &[2_i64.into()]).unwrap();
+    assert_eq!((settle(&[&a, &b]), b.rows("SELECT * FROM tax")), (vec![3, 0], "1".into()));
+    drop(program);
+    converge(&[&a, &b], "SELECT * FROM tax ORDER BY id", "1; 2");
 }

@@ -143,7 +143,7 @@ fn a_dropped_child_does_not_fail_its_parents_deletes(net: &mut Net) {
         "CREATE TABLE sale (id INT PRIMARY KEY, item INT, FOREIGN KEY (item) REFERENCES item (id) ON DELETE CASCADE)";
     let [a, b] = net.star(&format!("{ITEM}; {sale}"), TEA, &[]);
     a.sql("DROP TABLE sale; DELETE FROM item WHERE id = 2");
-    a.hubcap("sync", &[]).expect(1).says("--exclude sale");
-    a.hubcap("install", &["--exclude", "sale"]).expect(0);
+    a.hubcap("sync", &[]).expect(1).says("remove sale");
+    a.hubcap("tables", &["remove", "sale"]).expect(0);
     converge(&[&a, &b], ITEMS, "1,tea,3,10");
 }

@@ -194,7 +194,8 @@ impl Node {
                 .map(|field| replicated.field_name(field).clone())
                 .collect_vec();
             let announce = (!new_fields.is_empty()).then(|| Occasion::Altered(Vec::new()));
-            *batch.memo.care_for(replicated) = Care { new_fields, announce, ..Care::default() };
+            let care = batch.memo.care_for(replicated);
+            *care = Care { new_fields, announce, doubt: care.doubt.take(), ..Care::default() };
             State::Live.store(&mut *self.db, replicated)?;
         }
         Ok(())

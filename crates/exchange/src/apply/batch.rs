@@ -108,6 +108,7 @@ impl Node {
 
         if !ready.is_empty() {
             self.arrange_ids(&ready.iter().map(|sealed| &*sealed.header).collect_vec(), false)?;
+            self.skip_taken_ids(&ready.iter().map(|sealed| Rc::clone(&sealed.header)).collect_vec())?;
         }
         let counts = self.counts()?;
         let mut rest = ready.as_slice();

@@ -131,10 +131,8 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
         }
         return Ok(report);
     }
-    if setup.captures_more {
-        triggers::ensure_alone(&mut *db)?;
-    }
     if is_new {
+        setup.ensure_alone(&mut *db)?;
         if let (Some(address), None) = (&options.hub, &snapshot) {
             let mut hub = Hub::open(address, Open::OrCreate)?;
             let listed = hub.found(identity.network, Retention::default()).and_then(|roster| {

@@ -32,8 +32,8 @@ pub struct Setup {
     published: Published,
     creation: Creation,
     notes: Vec<String>,
-    /// The application's tables get triggers that log more than before.
-    pub captures_more: bool,
+    /// The application's tables that get triggers which log more than before, by capture id.
+    captures_more: Vec<u32>,
     pub left_out: Vec<(String, String)>,
 }
 
@@ -65,7 +65,7 @@ impl Setup {
         let mut captures = if is_new { Vec::new() } else { Capture::read_all(db)? };
         let mut last_id = captures.iter().map(|capture| capture.id).max().unwrap_or(0);
         let (mut tables, mut states, mut kept) = (Vec::new(), HashMap::new(), Vec::new());
-        let mut captures_more = false;
+        let mut captures_more = Vec::new();
         for config in &mut configs {
             let captured = captures
                 .iter()
@@ -107,7 +107,7 @@ impl Setup {
             }
             plan.has_wide_ids |= selection.wide_ids;
             let is_as_before = captured.as_ref().is_some_and(|old| old.plan.layout == plan.layout);
-            captures_more |= existing.is_some() && !is_as_before;
+            captures_more.extend((existing.is_some() && !is_as_before).then_some(id));
             notes.extend(
                 existing
                     .filter(|_| captured.is_none())
@@ -172,6 +172,10 @@ impl Setup {
         })
     }
 
+    pub fn ensure_alone(&self, db: &mut dyn Database) -> Result<()> {
+        if self.captures_more.is_empty() { Ok(()) } else { triggers::ensure_alone(db) }
+    }
+
     pub fn is_to_compare(&self, table: &Replicated) -> bool {
         let is_created = self.creation.tables.iter().any(|created| created.name == table.name());
         self.states[&table.id] == State::Adopt
@@ -228,8 +232,16 @@ impl Setup {
 
             db.begin_if_ended(Transaction::Define)?;
             // Someone may have connected since `install` looked. No row has been published or compared for good yet.
-            if self.captures_more {
-                triggers::ensure_alone(db)?;
+            if is_new {
+                self.ensure_alone(db)?;
+            } else if !self.captures_more.is_empty() && !db.deaf_connections()?.is_empty() {
+                // A node that is trading need not stop. What its programs fail to log is found once they have reconnected.
+                let mut memo = self.memo.clone();
+                tables
+                    .iter()
+                    .filter(|table| self.captures_more.contains(&table.id))
+                    .for_each(|table| memo.doubt(table).deaf = None);
+                memo.save(db, &self.memo)?;
             }
             config::write(db, &catalogue, &self.listed, &self.configs)?;
             for capture in &self.removed {
