@@ -138,7 +138,8 @@ class Postgres(Server):
         random_megabyte="(SELECT string_agg(sha512(random()::text::bytea), '') FROM generate_series(1, 15625))",
         blob="bytea",
         join="{} || ({})".format,
-        trigger="CREATE FUNCTION on_{table}() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN {statement}; RETURN NULL; END';"
+        trigger="CREATE FUNCTION on_{table}() RETURNS trigger LANGUAGE plpgsql "
+        "AS 'BEGIN {statement}; RETURN NULL; END';"
         "CREATE TRIGGER on_{table} AFTER INSERT ON {table} FOR EACH ROW EXECUTE FUNCTION on_{table}();\n",
     )
 

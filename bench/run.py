@@ -29,7 +29,12 @@ class Engine(wide.Engine, Protocol):
     def application_seconds(self, workload: Workload, folder: Path, captured: bool) -> float: ...
 
 
-ENGINES: dict[str, Callable[[], Engine]] = {"sqlite": Sqlite, "postgres": Postgres, "mariadb": Mariadb, "firebird": Firebird}
+ENGINES: dict[str, Callable[[], Engine]] = {
+    "sqlite": Sqlite,
+    "postgres": Postgres,
+    "mariadb": Mariadb,
+    "firebird": Firebird,
+}
 
 
 @contextmanager

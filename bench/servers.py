@@ -100,7 +100,7 @@ class Server:
         source.drop()
         return seconds
 
-    def bulk_seconds(self, contender: Hubcap | Pair, source: Database) -> float:
+    def bulk_seconds(self, contender: Hubcap | Pair, source: hubcap.Database) -> float:
         """One statement that inserts many rows, and one that updates them all."""
         with closing(contender):
             rows = self.words.rows("sales", "n, n % 50, n % 9973, 1, 9.95, 'a note', NULL", BULK_ROWS)

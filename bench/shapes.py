@@ -74,7 +74,10 @@ def hundred_columns(words: Words, count: int) -> Shape:
 
 def megabyte_blobs(words: Words, count: int) -> Shape:
     schema = f"CREATE TABLE t (id bigint PRIMARY KEY, picture {words.blob});\n"
-    rows, edits = words.rows("t", f"n, {words.random_megabyte}", count), f"UPDATE t SET picture = {words.random_megabyte};"
+    rows, edits = (
+        words.rows("t", f"n, {words.random_megabyte}", count),
+        f"UPDATE t SET picture = {words.random_megabyte};",
+    )
     return Shape(schema, rows, edits, "SELECT count(*), sum(octet_length(picture)) FROM t")
 
 

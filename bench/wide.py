@@ -73,7 +73,9 @@ def go_through(engine: Engine, shape: Shape, folder: Path) -> Timer:
     return timer
 
 
-def measure(engine: Engine, names: list[str], scale: float, scratch: Callable[[], AbstractContextManager[Path]]) -> None:
+def measure(
+    engine: Engine, names: list[str], scale: float, scratch: Callable[[], AbstractContextManager[Path]]
+) -> None:
     print(f"\n{engine.name}: seconds at the large size, and how many times those at a tenth of it")
     print(f"{'':26}" + "".join(f"{step:>12}" for step in STEPS) + "  peak MB")
     for name in names or SHAPES:

@@ -1,6 +1,6 @@
 -- name: roster
 -- All that an idle sync reads: a row for each node, and one for the network, which has -1 for its standing.
-SELECT origin, name, slot, counters_climb, lane, standing, last_session, CASE WHEN origin = ? THEN last_hash END AS hash,
+SELECT origin, name, slot, counters_climb, lane, standing, last_session, last_hash,
   pruned, listed_at, last_contact
 FROM rpl_hub_nodes
 UNION ALL
@@ -41,6 +41,12 @@ UPDATE rpl_hub_nodes SET standing = ? WHERE origin = ?;
 
 -- name: advance
 UPDATE rpl_hub_nodes SET last_session = ?, last_hash = ? WHERE origin = ? AND last_session < ?;
+
+-- name: take_back
+UPDATE rpl_hub_nodes SET last_session = ?, last_hash = ? WHERE origin = ?;
+
+-- name: remove_line
+DELETE FROM rpl_blob WHERE origin = ? AND session_number > ? AND holder > 0;
 
 -- name: raise_floor
 UPDATE rpl_hub_nodes SET pruned = ? WHERE origin = ? AND pruned < ?;

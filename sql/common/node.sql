@@ -86,6 +86,9 @@ SELECT (SELECT origin FROM rpl_node), MAX(session_number) FROM rpl_sessions WHER
 -- name: prune_received
 DELETE FROM rpl_received WHERE origin = ? AND session_number <= ?;
 
+-- name: take_back_received
+DELETE FROM rpl_received WHERE origin = ? AND session_number > ?;
+
 -- name: prune_sessions
 DELETE FROM rpl_sessions WHERE session_number <= ?;
 

@@ -36,8 +36,10 @@ pub struct Plan {
 impl Plan {
     /// Those of other nodes' `renames` that `table` has been through.
     pub fn applicable(renames: &[Rename], table: &Table) -> Vec<Rename> {
-        let is_done = |(old, new): &&Rename| table.column_named(old).is_none() && table.column_named(new).is_some();
-        renames.iter().filter(is_done).cloned().collect()
+        let has = |name: &str| table.column_named(name).is_some();
+        // A name may have passed from one column to another.
+        let is_pending = |name: &str| renames.iter().any(|(old, new)| old == name && !has(new));
+        renames.iter().filter(|(_, new)| has(new) && !is_pending(new)).cloned().collect()
     }
 
     /// The table's name for what travels as `name`.
@@ -59,29 +61,50 @@ impl Plan {
     /// so, since one of the same type in its place may hold anything.
     pub fn follow(&self, table: &Table, renames: &[Rename]) -> Self {
         let mut plan = self.clone();
-        let known = self.names().filter_map(|name| table.column_named(self.column_of(name))).collect_vec();
-        let unknown = || (0..table.columns.len()).filter(|at| !known.contains(at));
-        plan.renamed.retain(|rename| table.column_named(&rename.1).is_some());
-        for (nth, name) in
-            self.names().enumerate().filter(|(_, name)| table.column_named(self.column_of(name)).is_none())
-        {
-            let told = renames
-                .iter()
-                .filter(|(old, _)| [name, self.column_of(name)].iter().any(|ours| ours.eq_ignore_ascii_case(old)));
-            let told = told.filter_map(|(_, new)| table.column_named(new)).collect_vec();
-            let serial = self.serials.get(nth).copied().flatten();
-            let key = table.usable_key().filter(|key| key.len() == self.layout.key.len()).unwrap_or_default();
-            let is_it = |at: &usize| {
-                let column = &table.columns[*at];
-                let is_same_key = key.get(nth) == Some(at) && self.key_kinds.get(nth) == Some(&column.kind);
-                told.contains(at) || (serial.is_some() && column.serial == serial) || is_same_key
-            };
-            plan.renamed.extend(unknown().find(is_it).map(|at| (name.clone(), table.columns[at].name.clone())));
-        }
-        plan.renamed.retain(|(old, new)| old != new);
+        let by_name = self.names().map(|name| table.column_named(self.column_of(name))).collect_vec();
+        let serials =
+            || by_name.iter().zip(&self.serials).filter_map(|(at, old)| Some((table.columns[(*at)?].serial, *old)));
+        // A dump and restore closes the gaps between PostgreSQL's serials, and keeps their order.
+        let is_in_order = serials().sorted_by_key(|(_, old)| *old).map(|(new, _)| new).is_sorted();
+        let is_as_named = by_name.iter().all(Option::is_some)
+            && is_in_order
+            && serials().all(|(new, old)| new.is_some() == old.is_some() && new <= old);
+        let key = table.usable_key().filter(|key| key.len() == self.layout.key.len()).unwrap_or_default();
+        let mut moved =
+            self.names()
+                .enumerate()
+                .map(|(nth, name)| {
+                    let serial = self.serials.get(nth).copied().flatten().filter(|_| !is_as_named);
+                    let told = renames.iter().filter(|(old, _)| {
+                        [name, self.column_of(name)].iter().any(|ours| ours.eq_ignore_ascii_case(old))
+                    });
+                    let same_key = key.get(nth).copied().filter(|at| {
+                        by_name[nth].is_none() && self.key_kinds.get(nth) == Some(&table.columns[*at].kind)
+                    });
+                    let mut guesses = told
+                        .filter_map(|(_, new)| table.column_named(new))
+                        .chain(same_key)
+                        .filter(|at| !by_name.contains(&Some(*at)));
+                    table
+                        .columns
+                        .iter()
+                        .position(|column| serial.is_some() && column.serial == serial)
+                        .or_else(|| guesses.next())
+                })
+                .collect_vec();
+        let claimed = moved.clone();
+        moved
+            .iter_mut()
+            .zip(&by_name)
+            .for_each(|(place, named)| *place = place.or(named.filter(|at| !claimed.contains(&Some(*at)))));
+        let places =
+            self.names().zip(&moved).filter_map(|(name, at)| Some((name.clone(), table.columns[(*at)?].name.clone())));
+        plan.renamed = places.filter(|(old, new)| old.to_lowercase() != new.to_lowercase()).collect();
         // A new column may have a name that a renamed one still travels under.
-        for column in unknown().map(|at| &table.columns[at].name) {
-            if plan.column_of(column) != column && plan.name_for(column) == *column {
+        for column in
+            (0..table.columns.len()).filter(|at| !moved.contains(&Some(*at))).map(|at| &table.columns[at].name)
+        {
+            if plan.column_of(column) != column {
                 plan.renamed.push((format!("{column}+"), column.clone()));
             }
         }
@@ -119,6 +142,19 @@ impl Plan {
         self.key_kinds = key.iter().map(|at| table.columns[*at].kind.clone()).collect();
         self.hazards =
             if table.columns.iter().any(|column| column.affinity.is_some()) { hazards(table) } else { Vec::new() };
+    }
+
+    /// The fields whose columns are newer than all that `older` knew, though it had them too.
+    pub fn recreated_since(&self, older: &Self) -> Vec<String> {
+        // SQLite's serials are ranks from 0, and say nothing of age.
+        let newest = older.serials.iter().max().copied().flatten().filter(|_| !self.serials.contains(&Some(0)));
+        let is_recreated =
+            |name: &String, serial: Option<i64>| newest.is_some() && serial > newest && older.field(name).is_some();
+        self.names()
+            .zip(&self.serials)
+            .filter(|(name, serial)| is_recreated(name, **serial))
+            .map(|(name, _)| name.clone())
+            .collect()
     }
 
     /// Whether the log that was made for `older` can hold this plan's keys.

@@ -45,6 +45,7 @@ pub fn notice(
 
     let care = memo.care_for(table);
     care.new_fields.extend(gained);
+    care.gaps.extend(plan.recreated_since(before));
     [&mut care.new_fields, &mut care.gaps]
         .into_iter()
         .for_each(|names| names.retain(|name| plan.field(name).is_some()));
@@ -141,7 +142,7 @@ impl Node {
     /// Stops capturing `tables` for `duration`, or until further notice.
     pub fn pause(&mut self, tables: &[String], duration: Option<Millis>) -> Result<()> {
         let tables: Vec<_> = tables.iter().map(|typed| self.replicated(typed)).try_collect()?;
-        self.pack(&mut Vec::new())?;
+        self.note_baselines(&tables)?;
         let now = store::now(&mut *self.db)?;
         let until = duration.map_or(Millis::MAX, |duration| now.saturating_add(duration));
         self.replan(&[], &[], |table, plan| {
@@ -164,7 +165,7 @@ impl Node {
         let mut node = Self::connect(address, Rc::new(Unobserved), true)?;
         if node.memo.upgrade_until.is_none() {
             node.follow_schema()?;
-            node.pack(&mut Vec::new())?;
+            node.note_baselines(&node.tables_in(State::Live))?;
         }
         let (db, catalogue) = (&mut *node.db, &node.schema.catalogue);
         let until = store::now(db)?.saturating_add(duration);
@@ -182,13 +183,17 @@ impl Node {
             let (table, old) = (node.replicated(table)?, old.trim());
             let Replicated { id, table: definition, .. } = &node.schema.tables[table];
             let before = &node.stored_plans[id];
-            let was_there = before.field(&before.name_for(old)).is_some() && definition.column_named(old).is_none();
-            ensure!(was_there, "--renamed {text}: {old} is no replicated column that has gone since the last sync");
+            ensure!(
+                before.field(&before.name_for(old)).is_some(),
+                "--renamed {text}: {old} was no replicated column at the last sync"
+            );
             ensure!(definition.column_named(new).is_some(), "--renamed {text}: the table has no column {new}");
             Ok((table, (old.to_owned(), new.to_owned())))
         };
         let renames = renamed.iter().map(rename).collect::<Result<Vec<_>>>()?;
         node.replan(&renames, &[], |_, _| {})?;
+        // A table that was rebuilt has a new counter.
+        node.arrange_ids(&[], false)?;
         node.memo.change(&mut *node.db, |memo| memo.upgrade_until = None).map(|()| node.news)
     }
 

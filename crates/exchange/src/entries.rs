@@ -1,4 +1,4 @@
-//! Keeps the log entries behind a session until the hub has it.
+//! Keeps the log entries behind a session until that is pruned.
 //!
 //! A session can turn out to be one that nobody can use: its node was restored from a backup, or has missed history that
 //! is gone. Its entries then go back into the logs, less those that another session has carried already.

@@ -89,6 +89,11 @@ impl Step {
         self
     }
 
+    /// What a key's steps wait for, if it has any.
+    pub fn wait_of(steps: &[Self]) -> Option<WaitKind> {
+        steps.first().map(|step| step.wait.as_ref().map_or(WaitKind::Busy, |wait| wait.kind))
+    }
+
     pub fn waits_for(&self, kind: WaitKind) -> bool {
         self.wait.as_ref().is_some_and(|wait| wait.kind == kind)
     }

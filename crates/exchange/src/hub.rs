@@ -52,7 +52,7 @@ pub struct Member {
     pub lane: Option<u32>,
     pub standing: Standing,
     pub last_session: u32,
-    /// Read only for the node that asks.
+    /// A [`short`] hash, unless the hub has never had that session.
     pub last_hash: Option<String>,
     pub pruned: u32,
     pub listed_at: Millis,
@@ -149,7 +149,7 @@ impl Hub {
     /// `None` if no network has been founded here.
     pub fn find_roster(&mut self, asker: Origin) -> Result<Option<Roster>> {
         let sql = store::in_dialect(&*self.db, SQL.get("roster"));
-        let mut rows = match self.db.query(&sql, &[asker.into(), asker.into()]) {
+        let mut rows = match self.db.query(&sql, &[asker.into()]) {
             Err(error) if ErrorKind::of(&error) == ErrorKind::Other && !self.db.has_table("rpl_hub")? => {
                 return Ok(None);
             }
@@ -286,11 +286,15 @@ pub fn list(hub: &mut dyn Database, member: &Member) -> Result<()> {
     hub.query(&store::in_dialect(hub, SQL.get("register")), &row).map(|_| ())
 }
 
+pub fn short(hash: Hash) -> String {
+    hex::encode(&hash.0[..6])
+}
+
 /// Announces that the hub has `session` and all before it.
 pub fn advance(hub: &mut dyn Database, session: SessionId, hash: Hash) -> Result<()> {
     hub.query(
         SQL.get("advance"),
-        &[session.number.into(), hash.to_string().into(), session.origin.into(), session.number.into()],
+        &[session.number.into(), short(hash).into(), session.origin.into(), session.number.into()],
     )
     .map(|_| ())
 }

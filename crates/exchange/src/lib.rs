@@ -4,6 +4,7 @@
 
 mod apply;
 mod archive;
+mod baseline;
 mod check;
 mod compare;
 mod concerns;
@@ -30,6 +31,7 @@ mod history;
 mod hub;
 mod install;
 mod job;
+mod lines;
 mod logs;
 mod node;
 mod numbering;

@@ -78,6 +78,10 @@ pub struct Memo {
 pub struct Care {
     /// Changes may have gone unlogged.
     pub doubt: Option<Doubt>,
+    /// See `baseline`.
+    pub baseline: Option<Origin>,
+    /// A comparison has met held rows, and is repeated once there is a chance that they are written.
+    pub stalled: Option<Stall>,
     /// Fields that have just begun to travel. The next pack publishes their values, or else they become `gaps`.
     pub new_fields: Vec<String>,
     /// Fields whose values are to come from a peer.
@@ -94,6 +98,14 @@ pub struct Doubt {
     pub is_truncated: bool,
     /// The programs that were connected when the triggers came back, and may not fire them. `None` until we look.
     pub deaf: Option<Vec<String>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stall {
+    pub at: Millis,
+    /// How many sessions this node had then, and how many rows it held.
+    pub sessions: u64,
+    pub held: usize,
 }
 
 impl Memo {

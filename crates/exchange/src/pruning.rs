@@ -51,6 +51,7 @@ impl Retention {
 /// Removes the retained sessions in `floor`, and every trace of them.
 pub fn forget(db: &mut dyn Database, floor: &Seen, ours: Origin) -> Result<()> {
     Shelf::Retained.remove(db, &floor.iter().map(|last| Span::whole(last.origin, 1..=last.number)).collect_vec())?;
+    Shelf::Entries.remove(db, &[Span::whole(ours, 1..=floor.last_of(ours))])?;
     floor.iter().try_for_each(|last| {
         db.query(SQL.get("prune_received"), &[last.origin.into(), last.number.into()]).map(|_| ())
     })?;

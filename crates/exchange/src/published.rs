@@ -22,6 +22,8 @@ pub struct Publication {
     pub layout: Layout,
     /// The column behind each of those fields, as it was first announced.
     pub columns: Vec<(Dialect, Column)>,
+    /// Fields that some node has dropped, and others may still have.
+    pub dropped: Vec<String>,
     /// The first configuration, with the latest table.
     pub definition: Definition,
 }
@@ -54,6 +56,7 @@ impl Published {
                     highest_id: highest_id(&definition.table),
                     layout: Layout { fields: Vec::new(), ..layout.clone() },
                     columns: Vec::new(),
+                    dropped: Vec::new(),
                     definition: definition.clone(),
                 });
                 self.0.len() - 1
@@ -96,7 +99,7 @@ impl Publication {
         if let Occasion::Altered(dropped) = &definition.occasion {
             for name in dropped {
                 if let Some(at) = self.position(name) {
-                    self.layout.fields.remove(at);
+                    self.dropped.push(self.layout.fields.remove(at).name.to_lowercase());
                     self.columns.remove(at);
                 }
             }

@@ -3,12 +3,12 @@
 //! After a restore or a copy, its logs start with entries that the old origin's next session has carried. Those are
 //! taken out, and nothing is packed until that session has been applied: what was entered since builds on it.
 
-use std::collections::BTreeSet;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::Read;
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
+use hubcap_capture::Replicated;
 use hubcap_capture::log::{Entry, Logged};
 use hubcap_engine::{Address, Database, Row, Transaction};
 use hubcap_model::{Key, Millis, SessionId, Value, counter};
@@ -25,7 +25,7 @@ use crate::rows::Rows;
 use crate::schema::Schema;
 use crate::shelf::{self, Sealed, Shelf, Span};
 use crate::timeline::{Reader, Timeline};
-use crate::{SyncReport, archive, logs, numbering, store, truncation};
+use crate::{Existing, SyncReport, archive, logs, numbering, standing, store, truncation};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Cause {
@@ -92,6 +92,13 @@ impl Node {
             None if self.address.file().is_none() => identity.archive = Some(folder.clone()),
             None => {}
         }
+        let is_unlogged =
+            |table: &Replicated| table.plan.paused_until.is_some() || self.memo.care_of(table).doubt.is_some();
+        let unlogged = self
+            .tables_in(State::Live)
+            .into_iter()
+            .filter(|table| is_unlogged(&self.schema.tables[*table]))
+            .collect_vec();
         self.memo.amend(&mut *self.db, Transaction::Write, |db, memo| {
             let published = withdrawn
                 .iter()
@@ -107,6 +114,9 @@ impl Node {
                     if changes.is_whole() { State::Publish.store(db, table)? } else { _ = memo.doubt(table) }
                 }
             }
+            // Nothing tells whether what these had unlogged has travelled since, so the network's rows count.
+            let existing = if cause == Cause::Restored { Existing::Merge } else { Existing::Replace };
+            standing::adopt_again(db, &self.schema, memo, &unlogged, existing)?;
             Shelf::Retained.remove(db, &[Span::whole(old, common + 1..=packed)])?;
             Shelf::Entries.remove(db, &[Span::whole(old, 0..=common)])?;
             heads.save(db, &self.heads)?;
@@ -154,7 +164,9 @@ impl Node {
             self.sift(&recovery, &carried)?;
             self.observer.reached("recovery.after_sifting")?;
         }
-        self.avoid_lost_ids(report)?;
+        let incoming =
+            shelf::unapplied(&mut *self.db, &self.heads.seen())?.into_iter().map(|sealed| sealed.header).collect_vec();
+        self.avoid_lost_ids(&incoming, &self.tables_in(State::Live), &mut report.problems)?;
         let is_over = |recovery: &mut Recovery| {
             recovery.allowances.as_ref().is_some_and(Vec::is_empty) || self.heads.seen().includes(recovery.lost)
         };
@@ -242,7 +254,11 @@ impl Node {
             Shelf::Entries.remove(db, &[Span::whole(lost.origin, 0..=shelf::LAST)])?;
             let mut allowances = Vec::new();
             if let Carried::Listed(header, _) = carried {
-                for (table, timeline) in Timeline::of_each(schema, std::slice::from_ref(header))?.iter().enumerate() {
+                for (table, timeline) in Timeline::of_each(schema, std::slice::from_ref(header))?
+                    .iter()
+                    .enumerate()
+                    .filter(|(table, _)| self.states[*table] == State::Live)
+                {
                     allowances.extend(allow_for(
                         db,
                         schema,
@@ -260,11 +276,16 @@ impl Node {
     }
 
     /// Until this sync, the application was given the ids that it had been given once before.
-    fn avoid_lost_ids(&mut self, report: &mut SyncReport) -> Result<()> {
+    pub(crate) fn avoid_lost_ids(
+        &mut self,
+        incoming: &[Rc<Header>],
+        tables: &[usize],
+        problems: &mut Vec<String>,
+    ) -> Result<()> {
         let schema = Rc::clone(&self.schema);
-        let incoming =
-            shelf::unapplied(&mut *self.db, &self.heads.seen())?.into_iter().map(|sealed| sealed.header).collect_vec();
-        for (table, timeline) in Timeline::of_each(&schema, &incoming)?.iter().enumerate() {
+        for (table, timeline) in
+            Timeline::of_each(&schema, incoming)?.iter().enumerate().filter(|(table, _)| tables.contains(table))
+        {
             let replicated = &schema.tables[table];
             let is_numbered = |at: usize| {
                 replicated.table.columns[at].auto_numbered
@@ -291,7 +312,7 @@ impl Node {
                 let fresh =
                     self.move_aside(table, &reused, &incoming.iter().map(|session| &**session).collect_vec())?;
                 let moves = reused.iter().zip(fresh).map(|(old, new)| format!("{old} is now {new}")).join(", ");
-                report.problems.push(format!(
+                problems.push(format!(
                     "new rows of {} had ids that were used before, and were renumbered: {moves}",
                     replicated.name()
                 ));

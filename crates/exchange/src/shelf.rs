@@ -29,7 +29,7 @@ pub enum Shelf {
     Hub(Origin),
     /// The tails of held rows and conflicts that are too large for one statement; see `overflow`.
     Overflow,
-    /// The log entries behind the sessions that the hub does not have yet; see `entries`.
+    /// The log entries behind this node's sessions; see `entries`.
     Entries,
     /// See `memo`.
     Memos,

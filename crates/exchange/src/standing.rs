@@ -4,20 +4,22 @@
 //! |---|---|---|
 //! | the hub lacks nodes, or sessions | it was lost or restored | listing and uploading them again |
 //! | it has sessions of ours that we lack | we were restored or copied | a new incarnation; see `recovery` |
+//! | it has other sessions of a node than we | it was restored along with that node | keeping the earlier line; see `lines` |
 //! | it has pruned what we have not seen | we were away too long | loading every table again; see `adoption` |
 
 use anyhow::{Result, ensure};
-use hubcap_engine::{DbError, ErrorKind, Transaction};
+use hubcap_engine::{Database, DbError, ErrorKind, Transaction};
 use hubcap_model::{Seen, SessionId};
 use hubcap_session::codec::Hash;
 use itertools::Itertools;
 
 use crate::held::Waiting;
 use crate::hub::{self, Hub, Member, Roster, Standing};
-use crate::memo::Care;
-use crate::node::{Head, Identity, Node, SQL, State};
+use crate::memo::{Care, Memo};
+use crate::node::{Head, Heads, Identity, Node, SQL, State};
 use crate::published::Published;
 use crate::recovery::Cause;
+use crate::schema::Schema;
 use crate::shelf::{Shelf, Span};
 use crate::store::{self, Columns};
 use crate::{Existing, SyncReport, pruning, truncation};
@@ -31,6 +33,7 @@ impl Node {
             "node {} has been retired; to bring it back, run `hubcap uninstall --copy`, then install it with --existing merge",
             self.name()
         );
+        self.settle_lines(hub, &mut roster)?;
         if let Some(common) = self.find_fork(hub, &roster)? {
             self.reincarnate(common, Cause::Restored, None)?;
             report.problems.push(format!("this database is a backup or a copy of {}; it gets back the sessions that it lacks, and keeps what was entered since", self.name()));
@@ -52,8 +55,7 @@ impl Node {
         Ok(roster)
     }
 
-    /// Sessions that the hub has never had are the only ones that can be taken back.
-    fn last_uploaded(&mut self) -> Result<u32> {
+    pub(crate) fn last_uploaded(&mut self) -> Result<u32> {
         let first = store::one_row(&mut *self.db, SQL.get("first_not_uploaded"), &[])?.int::<u32>(0).ok();
         Ok(first.map_or(self.heads.last_of(self.identity.origin), |first| first - 1))
     }
@@ -62,32 +64,12 @@ impl Node {
     pub(crate) fn find_fork(&mut self, hub: &mut Hub, roster: &Roster) -> Result<Option<u32>> {
         let (origin, packed) = (self.identity.origin, self.heads.last_of(self.identity.origin));
         let Some(member) = roster.find(origin) else { return Ok(None) };
-        let last = SessionId { origin, number: member.last_session };
-        let ours = match last.number == packed {
-            true => Some(self.heads.hash_of(origin)),
-            false if self.memo.floor.includes(last) => return Ok(None),
-            false => Shelf::Retained.header(&mut *self.db, last)?.map(|sealed| sealed.hash),
-        };
-        if ours.is_some_and(|ours| member.last_hash.as_ref().is_none_or(|theirs| *theirs == ours.to_string())) {
+        if member.last_session <= packed && !self.differs_from(member)? {
             return Ok(None);
         }
         let uploaded = self.last_uploaded()?;
-        let spans = [Span::headers(origin, uploaded.min(last.number).max(1)..=packed)];
-        let theirs = Shelf::Hub(origin).sealed(&mut *hub.db, &spans)?;
-        let ours = Shelf::Retained.sealed(&mut *self.db, &spans)?;
-        let verdicts = ours.iter().filter(|ours| !self.memo.floor.includes(ours.header.id)).filter_map(|ours| {
-            Some((
-                ours.header.id.number,
-                theirs.iter().find(|theirs| theirs.header.id == ours.header.id)?.hash == ours.hash,
-            ))
-        });
-        let (shared, parted): (Vec<_>, Vec<_>) = verdicts.partition(|(_, is_same)| *is_same);
-        ensure!(
-            parted.iter().all(|(number, _)| *number > uploaded),
-            "it has other sessions of {} than this database once gave to a hub, so nothing was exchanged; run `hubcap uninstall --copy`, then install with --existing merge",
-            member.name
-        );
-        Ok(Some(shared.iter().map(|(number, _)| *number).fold(uploaded, u32::max)))
+        let (shared, parted) = self.compare_lines(hub, origin)?;
+        Ok(Some(parted.map_or(shared.max(uploaded), |(ours, _)| ours.id.number - 1)))
     }
 
     /// The last session before one that has not seen all that is pruned, and which therefore nobody could merge.
@@ -185,7 +167,7 @@ impl Node {
     /// Goes on from `floor` without the sessions below it. Every table must then be loaded anew, and the logs keep what
     /// this node has not sent.
     pub(crate) fn start_over(&mut self, floor: &Seen, members: &[Member], published: Option<Published>) -> Result<()> {
-        let (mut heads, live) = (self.heads.clone(), self.tables_in(State::Live));
+        let mut heads = self.heads.clone();
         for last in floor.iter().filter(|last| !self.heads.seen().includes(*last)) {
             let name = members
                 .iter()
@@ -196,6 +178,7 @@ impl Node {
         if heads.seen() == self.heads.seen() {
             return Ok(());
         }
+        let live = self.tables_in(State::Live);
         self.memo.amend(&mut *self.db, Transaction::Write, |db, memo| {
             heads.save(db, &self.heads)?;
             memo.floor.join(floor);
@@ -206,15 +189,7 @@ impl Node {
                 Published::read(db)?.fill_in(published).write(db)?;
             }
             memo.inquiries.clear();
-            let mut waiting = Waiting::load(db, &self.schema)?;
-            for &table in &live {
-                let replicated = &self.schema.tables[table];
-                *memo.care_for(replicated) = Care { existing: Existing::Replace, ..Care::default() };
-                waiting.tables[table].clear();
-                State::Adopt.store(db, replicated)?;
-                truncation::forget(db, replicated)?;
-            }
-            waiting.save(db, &self.schema, &heads, 0)
+            adopt_again(db, &self.schema, memo, &live, Existing::Replace)
         })?;
         self.news.extend(
             (!live.is_empty())
@@ -222,4 +197,23 @@ impl Node {
         );
         self.reload()
     }
+}
+
+/// Has `tables` loaded anew, which also brings what is held of them.
+pub fn adopt_again(
+    db: &mut dyn Database,
+    schema: &Schema,
+    memo: &mut Memo,
+    tables: &[usize],
+    existing: Existing,
+) -> Result<()> {
+    let mut waiting = Waiting::load(db, schema)?;
+    for &table in tables {
+        let replicated = &schema.tables[table];
+        *memo.care_for(replicated) = Care { existing, ..Care::default() };
+        waiting.tables[table].clear();
+        State::Adopt.store(db, replicated)?;
+        truncation::forget(db, replicated)?;
+    }
+    waiting.save(db, schema, &Heads::default(), 0)
 }

@@ -12,7 +12,7 @@ use crate::apply::Applied;
 use crate::conflicts;
 use crate::hub::{Hub, Report, Roster};
 use crate::node::{Node, SQL, State};
-use crate::shelf::{Shelf, Span};
+use crate::shelf::Shelf;
 use crate::store::{self, Columns};
 use crate::transfer::Transfer;
 
@@ -212,6 +212,9 @@ impl Node {
             problems: &mut report.problems,
         };
         report.downloaded += transfer.run(&mut self.heads.seen(), &roster.heads(), &|origin| roster.name_of(origin))?;
+        if self.settle_longer_lines(hub, &mut roster)? {
+            return self.exchange(hub, began, report);
+        }
         self.recover(hub, &roster, report).map(|()| (roster, began_at))
     }
 
@@ -255,8 +258,7 @@ impl Node {
         }
         self.db.transact(Transaction::Write, |db| {
             db.query(SQL.get("archived"), &[archived.unwrap_or(0).into()])?;
-            db.query(SQL.get("uploaded"), &[uploaded.unwrap_or(0).into()])?;
-            Shelf::Entries.remove(db, &[Span::whole(self.identity.origin, 1..=uploaded.unwrap_or(0))])
+            db.query(SQL.get("uploaded"), &[uploaded.unwrap_or(0).into()]).map(|_| ())
         })
     }
 }

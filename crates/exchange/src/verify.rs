@@ -60,7 +60,7 @@ pub fn note(memo: &mut Memo, peer: Origin, table: &Replicated, key: &Key, verdic
     let Some(finding) = finding_of(memo, Some(peer)) else { return false };
     let (count, how) = match verdict {
         Verdict::Lag | Verdict::Busy => (&mut finding.lagging, None),
-        Verdict::Held => (&mut finding.held, None),
+        Verdict::Held | Verdict::Abandoned => (&mut finding.held, None),
         Verdict::OnlyHere => (&mut finding.different, Some("only here".to_owned())),
         Verdict::OnlyThere(_) => (&mut finding.different, Some("only there".to_owned())),
         Verdict::Cells(cells) => {

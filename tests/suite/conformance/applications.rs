@@ -12,6 +12,7 @@ crate::cases![
     a_draft_edit_that_a_posting_overwrites_is_recorded,
     a_document_with_a_held_line_stays_a_draft,
     what_a_triggers_delete_cascades_to_stays_too,
+    a_document_that_was_reposted_unlogged_is_posted_again,
 ];
 
 const SALES: &str = "CREATE TABLE product (id INT PRIMARY KEY, stock INTEGER, sold INTEGER DEFAULT 0);
@@ -175,4 +176,16 @@ fn what_a_triggers_delete_cascades_to_stays_too(net: &mut Net) {
     a.sql("INSERT INTO sale VALUES (1, 1)");
     b.sql(&fill(2));
     converge(&[&a, &b], "SELECT * FROM basket, pick, wrap, wish ORDER BY wish.id", "2,2,2,2,2,1,NULL; 2,2,2,2,2,2,2");
+}
+
+fn a_document_that_was_reposted_unlogged_is_posted_again(net: &mut Net) {
+    let [a, b] = accounting(net);
+    a.sql("INSERT INTO doc VALUES (1, 'new', 0); INSERT INTO doc_line VALUES (1, 1, 5), (2, 1, 1); UPDATE doc SET posted = 1");
+    settle(&[&a, &b]);
+    a.disconnect();
+    a.hubcap("upgrade", &["begin"]).expect(0);
+    a.sql("UPDATE doc SET posted = 0; UPDATE doc_line SET amount = 50; DELETE FROM doc_line WHERE id = 2; UPDATE doc SET posted = 1");
+    a.disconnect();
+    a.hubcap("upgrade", &["end"]).expect(0);
+    converge(&[&a, &b], BOOKS, "50,new,1");
 }

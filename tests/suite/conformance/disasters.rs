@@ -12,7 +12,9 @@ crate::cases![
     an_upload_that_a_restore_cut_off_spoils_nothing,
     a_restored_hub_is_rebuilt_by_the_nodes,
     nodes_move_to_a_new_hub,
-    a_node_that_missed_pruned_history_keeps_its_sales
+    a_node_that_missed_pruned_history_keeps_its_sales,
+    a_node_and_its_hub_are_restored_together,
+    a_backup_with_unlogged_changes_counts_them_once,
 ];
 
 const SALES: &str = "SELECT amount, note FROM sale s, sale_line WHERE s.id = sale ORDER BY amount";
@@ -88,7 +90,7 @@ fn a_backup_older_than_the_history_recovers_too(net: &mut Net) {
     let [a, b] = shops(net);
     sell(&a, 1);
     let backup = net.copy_of(&a, "backup");
-    sell(&b, 2);
+    sell(&a, 2);
     a.sql("DELETE FROM item WHERE id = 2");
     prune(net, &[&a, &b]);
     a.restore(&backup);
@@ -169,4 +171,46 @@ fn a_node_that_missed_pruned_history_keeps_its_sales(net: &mut Net) {
     assert_sold(&[&a, &b], &[1, 2, 4, 8]);
     assert_eq!(b.rows(ITEMS), "1,tea,3,-5; 3,oil,1,1");
     assert_eq!(a.rows("SELECT row_key, lost_value FROM rpl_conflicts"), "2,price=6");
+}
+
+fn a_node_and_its_hub_are_restored_together(net: &mut Net) {
+    let [a, b] = shops(net);
+    let c = net.db("c");
+    net.install(&c, &[]).expect(0);
+    let backups = [net.copy_of(&a, "backup"), net.copy_of(&net.hub, "hub_backup")];
+    // The later line is first the shorter one, and then the longer.
+    for amounts in [[1, 2, 4, 8, 16], [32, 64, 128, 256, 512]] {
+        settle(&[&a, &b, &c]);
+        backups.iter().zip([&a, &net.hub]).for_each(|(backup, db)| backup.restore(db));
+        let lost = if amounts[0] == 1 { 3 } else { 1 };
+        for (nth, amount) in amounts[..4].iter().enumerate() {
+            if nth == lost {
+                sell(&b, amounts[4]);
+                b.sync();
+                backups.iter().zip([&a, &net.hub]).for_each(|(backup, db)| db.restore(backup));
+            }
+            sell(&a, *amount);
+            a.sync();
+        }
+        // This one applies the later line before anyone knows.
+        c.sync();
+        settle(&[&b, &a, &c]);
+    }
+    assert_sold(&[&a, &b, &c], &[1, 2, 4, 8, 16, 32, 64, 128, 256, 512]);
+}
+
+fn a_backup_with_unlogged_changes_counts_them_once(net: &mut Net) {
+    let [a, b] = shops(net);
+    a.hubcap("tables", &["pause", "item"]).expect(0);
+    a.sql("UPDATE item SET stock = stock + 100; INSERT INTO item VALUES (3, 'brief', 1, 1)");
+    let (backup, clone) = (net.copy_of(&a, "backup"), net.copy_of(&a, "clone"));
+    clone.hubcap("install", &["--node", "clone", "--clone"]).expect(0);
+    [&a, &clone].iter().for_each(|node| _ = node.hubcap("tables", &["resume", "item"]).expect(0));
+    settle(&[&a, &b, &clone]);
+    b.sql("DELETE FROM item WHERE id = 3");
+    b.sync();
+    a.restore(&backup);
+    settle(&[&a, &b]);
+    a.hubcap("tables", &["resume", "item"]).expect(0);
+    converge(&[&a, &b, &clone], ITEMS, "1,tea,3,110; 2,jam,5,120");
 }

@@ -30,6 +30,7 @@ fn a_restored_value_and_its_settlement_reach_every_node(net: &mut Net) {
 fn a_held_row_can_be_retried_or_discarded(net: &mut Net) {
     let [a, b] = net.star(ITEM, TEA, &[]);
     b.sql("CREATE UNIQUE INDEX by_name ON item (name)");
+    settle(&[&a, &b]);
     a.sql("INSERT INTO item VALUES (3, 'tea', 1, 1)");
     assert_eq!(settle(&[&a, &b]), [0, 3]);
     b.hubcap("conflicts", &[]).expect(3).says("item row 3").says("insert from a: name='tea'");

@@ -6,7 +6,9 @@ use crate::harness::{Net, converge, settle};
 crate::cases![
     an_added_table_reaches_all_but_a_private_one,
     a_resumed_table_publishes_what_differs,
-    a_pause_ends_by_itself_or_stays_local
+    a_pause_ends_by_itself_or_stays_local,
+    nodes_that_pause_together_add_up_their_counters,
+    a_held_row_keeps_its_table_unverified,
 ];
 
 const TAX: &str = "CREATE TABLE tax (id INTEGER PRIMARY KEY, rate INTEGER)";
@@ -63,4 +65,30 @@ fn a_pause_ends_by_itself_or_stays_local(net: &mut Net) {
     a.hubcap("tables", &["resume", "item", "--keep-local"]).expect(0);
     a.sql("UPDATE item SET price = 9");
     assert_eq!((settle(&[&a, &b]), b.rows(ITEMS)), (vec![0, 0], "1,tea,8,10; 2,jam,9,20".into()));
+}
+
+fn nodes_that_pause_together_add_up_their_counters(net: &mut Net) {
+    let [a, b] = net.star(ITEM, TEA, STOCK);
+    for node in [&a, &b] {
+        node.hubcap("tables", &["pause", "item"]).expect(0);
+        node.sql("UPDATE item SET stock = stock + 10");
+        node.hubcap("tables", &["resume", "item"]).expect(0);
+        node.sql("UPDATE item SET stock = stock - 1");
+        node.disconnect();
+    }
+    converge(&[&a, &b], ITEMS, "1,tea,3,28; 2,jam,5,38");
+}
+
+fn a_held_row_keeps_its_table_unverified(net: &mut Net) {
+    let [a, b] = net.star(ITEM, TEA, STOCK);
+    a.sql("CREATE UNIQUE INDEX by_price ON item (price)");
+    settle(&[&a, &b]);
+    a.hubcap("tables", &["pause", "item"]).expect(0);
+    a.sql("UPDATE item SET stock = stock + 10 WHERE id = 1");
+    b.sql("UPDATE item SET price = 5 WHERE id = 1");
+    a.hubcap("tables", &["resume", "item"]).expect(0);
+    assert_eq!(settle(&[&b, &a]), [0, 3]);
+    a.hubcap("sync", &[]).says("is unverified");
+    b.sql("UPDATE item SET price = 6 WHERE id = 1");
+    converge(&[&a, &b], ITEMS, "1,tea,6,20; 2,jam,5,20");
 }

@@ -11,7 +11,8 @@ crate::cases![
     a_new_column_arrives_when_a_shop_gets_it,
     a_dropped_column_fails_no_write_and_loses_nothing,
     a_renamed_column_goes_on_travelling,
-    a_retyped_or_rebuilt_table_loses_nothing
+    a_retyped_or_rebuilt_table_loses_nothing,
+    a_name_passes_to_a_new_column,
 ];
 
 /// Firebird's connections keep the triggers that they have used.
@@ -95,6 +96,8 @@ fn a_dropped_column_fails_no_write_and_loses_nothing(net: &mut Net) {
     converge(&[&a, &b], "SELECT id, name, stock FROM item ORDER BY id", "1,chai,7; 2,jam,18; 3,oil,1");
     assert_eq!(b.rows("SELECT price FROM item ORDER BY id"), "9; 9; NULL");
     a.hubcap("install", &[]).expect(0);
+    alter(&a, "ALTER TABLE item ADD price INTEGER DEFAULT 1 NOT NULL");
+    converge(&[&a, &b], "SELECT price FROM item ORDER BY id", "9; 9; 1");
 }
 
 fn a_renamed_column_goes_on_travelling(net: &mut Net) {
@@ -138,4 +141,25 @@ fn a_retyped_or_rebuilt_table_loses_nothing(net: &mut Net) {
     converge(&[&a, &b], ITEMS, "1,tea,8,7; 3,oil,1,1");
     a.sql("UPDATE item SET stock = 0 WHERE id = 3");
     a.sync().says("packed 1 session");
+}
+
+fn a_name_passes_to_a_new_column(net: &mut Net) {
+    let [a, b] = net.star(ITEM, TEA, &[]);
+    let upgrade = |node: &Db| {
+        let is_told = matches!(node.engine.dialect, Dialect::Firebird | Dialect::Mysql);
+        node.disconnect();
+        is_told.then(|| node.hubcap("upgrade", &["begin"]).expect(0));
+        let words = if node.engine.dialect == Dialect::Firebird { "ALTER" } else { "RENAME COLUMN" };
+        alter(node, &format!("ALTER TABLE item {words} price TO cost; ALTER TABLE item ADD price INTEGER"));
+        is_told.then(|| node.hubcap("upgrade", &["end", "--renamed", "item.price=cost"]).expect(0));
+    };
+    upgrade(&a);
+    settle(&[&a, &b]);
+    a.sql("UPDATE item SET cost = 4, price = 40 WHERE id = 1");
+    b.sql("UPDATE item SET price = 6 WHERE id = 2");
+    assert_eq!((settle(&[&a, &b]), b.rows(ITEMS)), (vec![0, 0], "1,tea,4,10; 2,jam,6,20".into()));
+    upgrade(&b);
+    let c = net.db("c");
+    net.install(&c, &[]).expect(0);
+    converge(&[&a, &b, &c], ITEMS, "1,tea,4,10,40; 2,jam,6,20,NULL");
 }

@@ -23,7 +23,7 @@ use crate::exit::Exit;
 pub enum Command {
     Demo(demo::Demo),
     Check(check::Check),
-    Install(install::Install),
+    Install(Box<install::Install>),
     Sync(sync::Sync),
     Replay(replay::Replay),
     Inspect(inspect::Inspect),

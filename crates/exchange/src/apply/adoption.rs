@@ -109,6 +109,7 @@ impl Node {
         let sources = image.iter().map(|(header, _)| Rc::clone(header)).chain(sessions).collect_vec();
         let adoption = Adoption { tables, image, base, sources };
         self.renumber_joiner(&adoption)?;
+        self.avoid_lost_ids(&adoption.sources, &adoption.tables, problems)?;
         self.arrange_ids(&adoption.sources.iter().map(|source| &**source).collect_vec(), false)?;
         match self
             .apply_batch(&Work::Adoption(&adoption), applied, problems)

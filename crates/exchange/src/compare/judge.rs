@@ -8,7 +8,7 @@ use hubcap_session::{Cell, Change, Op};
 use itertools::Itertools;
 
 use crate::compare::digests::Bounds;
-use crate::held::{WaitKind, Waiting};
+use crate::held::{Step, WaitKind, Waiting};
 use crate::mail::Reply;
 use crate::pack::AtRest;
 use crate::rows::{self, Rows};
@@ -22,8 +22,10 @@ pub enum Verdict {
     Cells(Vec<(usize, Value, Value)>),
     /// Sessions that one side has yet to apply explain it.
     Lag,
-    /// One side holds a change to the row, or has no room for its key.
+    /// One side holds a change to the row.
     Held,
+    /// One side has given up on the row, or has no room for its key.
+    Abandoned,
     /// One side's application is at the row.
     Busy,
 }
@@ -108,7 +110,7 @@ impl Judge<'_> {
                 || !self.is_same(table, cell.field, &row[cell.field], &cell.value)
         });
         let cells = cells.map(|cell| (cell.field, row[cell.field].clone(), cell.value.clone())).collect_vec();
-        (!cells.is_empty() && !(is_draft && self.hides_drafts)).then_some(Verdict::Cells(cells))
+        (!(cells.is_empty() || (is_draft && self.hides_drafts))).then_some(Verdict::Cells(cells))
     }
 
     fn qualify<'r>(
@@ -145,6 +147,7 @@ impl Judge<'_> {
             }
             let steps = self.waiting.at(self.table, &key);
             let held = self.reply.held.binary_search_by(|held| held.0.cmp(&key)).ok().map(|at| self.reply.held[at].1);
+            let wait = held.or(Step::wait_of(steps));
             let misfits = table.key_misfit(&key).is_some()
                 || key.iter().zip(&self.reply.columns).any(|(value, column)| {
                     !column
@@ -153,8 +156,10 @@ impl Judge<'_> {
                 });
             let verdict = match () {
                 () if is_moving => Verdict::Lag,
-                () if held == Some(true) || steps.iter().any(|step| step.waits_for(WaitKind::Busy)) => Verdict::Busy,
-                () if held.is_some() || !steps.is_empty() || misfits => Verdict::Held,
+                () if misfits => Verdict::Abandoned,
+                () if wait == Some(WaitKind::Discarded) => Verdict::Abandoned,
+                () if wait == Some(WaitKind::Busy) => Verdict::Busy,
+                () if wait.is_some() => Verdict::Held,
                 () => verdict,
             };
             sink(rest, &key, verdict)?;

@@ -12,18 +12,20 @@ use std::rc::Rc;
 use anyhow::Result;
 use hubcap_capture::Replicated;
 use hubcap_capture::log::{Entry, Log};
-use hubcap_engine::Row;
+use hubcap_engine::{Lock, Row};
 use hubcap_model::{Key, Millis, Origin, SessionId, Value, counter};
 use hubcap_session::{Cell, Change, Header, Loss, Op};
 use itertools::Itertools;
 
 use crate::compare::digests::{Digest, Hashed};
 use crate::conflicts::{self, Found};
-use crate::held::Waiting;
+use crate::held::{WaitKind, Waiting};
 use crate::mail::{Inquiry, Letter, Purpose, Reply, Request};
+use crate::memo::Stall;
 use crate::pack::{AtRest, SessionBuilder};
+use crate::rows::{self, Rows};
 use crate::timeline::Timeline;
-use crate::{logs, rows, truncation, verify};
+use crate::{logs, truncation, verify};
 use judge::Judge;
 
 pub use judge::Verdict;
@@ -94,10 +96,19 @@ pub fn conclude(
             entries: Vec::new(),
             found: Vec::new(),
             is_unsettled: false,
+            is_stalled: false,
+            published: Vec::new(),
         };
         judge.run(rest, &mut |rest, key, verdict| remedy.take(rest, purpose, key, verdict))?;
         remedy.flush(rest)?;
         let is_unsettled = remedy.is_unsettled;
+        if purpose != Purpose::Verify {
+            let held = waiting.tables.iter().flat_map(|steps| steps.values().flatten());
+            let held =
+                held.filter(|step| !step.waits_for(WaitKind::Busy) && !step.waits_for(WaitKind::Discarded)).count();
+            rest.memo.care_for(replicated).stalled =
+                remedy.is_stalled.then(|| Stall { at: rest.now, sessions: heads.count(), held });
+        }
         corrections.close_table(rest.db)?;
 
         let hashed = Hashed { table: replicated, fields: &compared, hides_drafts };
@@ -180,6 +191,47 @@ fn restatement(table: &Replicated, log: &Log, now: Millis, key: &Key, fields: &[
     log.entry(if is_whole { Entry::Restate } else { Entry::Update }, now, key, fields)
 }
 
+/// Has other nodes post again the documents that `rows` of `table` are headers or lines of. Their registers would not follow
+/// a change to a posted document.
+fn repost(rest: &mut AtRest<'_>, table: usize, rows: &[(Key, Vec<(usize, Value)>)]) -> Result<()> {
+    let (schema, replicated) = (rest.schema, &rest.schema.tables[table]);
+    let mut headers =
+        rows.iter().filter(|_| replicated.document.is_some()).map(|(key, _)| (table, key.clone())).collect_vec();
+    for link in schema.parents_of(table).filter(|link| link.refers_to_key) {
+        let Some(parent) =
+            link.parent.as_ref().map(|parent| parent.0).filter(|parent| schema.tables[*parent].document.is_some())
+        else {
+            continue;
+        };
+        let rows = rows.iter().sorted_by_key(|(key, _)| key).collect_vec();
+        let here = Rows::whole(rest.db, replicated, &rows.iter().map(|(key, _)| key).collect_vec(), Lock::None)?;
+        for (at, (key, gone)) in rows.into_iter().enumerate() {
+            let value = |position: &usize| match position.checked_sub(key.len()) {
+                Some(field) => {
+                    here.get(at).map(|row| &row[field]).or(gone.iter().find(|cell| cell.0 == field).map(|cell| &cell.1))
+                }
+                None => key.get(*position),
+            };
+            let header: Option<Key> = link
+                .positions
+                .iter()
+                .map(|position| value(position).filter(|value| !value.is_null()).cloned())
+                .collect();
+            headers.extend(header.map(|header| (parent, header)));
+        }
+    }
+    for (table, keys) in headers.into_iter().unique().into_group_map() {
+        let (log, fields) =
+            (&schema.logs[table], schema.tables[table].document.iter().map(|document| document.field).collect_vec());
+        logs::append(
+            rest.db,
+            log,
+            &keys.iter().map(|key| log.entry(Entry::Update, rest.now, key, &fields)).collect_vec(),
+        )?;
+    }
+    Ok(())
+}
+
 /// What is done about the verdicts on one table.
 struct Remedy<'a> {
     judge: &'a Judge<'a>,
@@ -190,6 +242,9 @@ struct Remedy<'a> {
     found: Vec<Found>,
     /// A row could not be judged yet.
     is_unsettled: bool,
+    is_stalled: bool,
+    /// The rows that are published, each with what the peer has of it if it is gone here.
+    published: Vec<(Key, Vec<(usize, Value)>)>,
 }
 
 impl Remedy<'_> {
@@ -197,13 +252,16 @@ impl Remedy<'_> {
         let (table, log) = (&rest.schema.tables[self.judge.table], &rest.schema.logs[self.judge.table]);
         let (now, ours, is_unsure) = (rest.now, rest.identity.origin, self.judge.reply.is_unsure);
         let repairs = purpose == Purpose::Verify && verify::note(rest.memo, self.peer.origin, table, key, &verdict);
+        let (entries, gone) =
+            (self.entries.len(), if let Verdict::OnlyThere(cells) = &verdict { cells.clone() } else { Vec::new() });
         let mut repair = |fields: &[usize]| {
             self.entries.extend([restatement(table, log, now, key, fields), log.entry(Entry::Repair, now, key, &[])])
         };
         let fields_of = |cells: &[(usize, Value, Value)]| cells.iter().map(|cell| cell.0).collect_vec();
         match (purpose, verdict) {
-            (_, Verdict::Lag | Verdict::Held) => {}
+            (_, Verdict::Lag | Verdict::Abandoned) => {}
             (_, Verdict::Busy) => self.is_unsettled = true,
+            (_, Verdict::Held) => (self.is_unsettled, self.is_stalled) = (true, true),
             (Purpose::Verify, Verdict::Cells(cells)) if repairs => repair(&fields_of(&cells)),
             (Purpose::Verify, _) if repairs => repair(&[]),
             // Either side may have made the change, so no row is deleted, and what is overwritten is kept.
@@ -218,14 +276,22 @@ impl Remedy<'_> {
             }
             (Purpose::Unlogged, Verdict::Cells(cells)) => {
                 let mut entry = log.entry(Entry::Update, now, key, &fields_of(&cells));
-                for (field, ours, theirs) in cells {
-                    log.set_sides(&mut entry, field, [Value::Int(0), counter::subtract(&ours, &theirs)]);
+                for (field, kept, lost) in cells {
+                    log.set_sides(&mut entry, field, [Value::Int(0), counter::subtract(&kept, &lost)]);
+                    // The column may have been dropped and added again.
+                    if table.field(field).is_blank(&kept) && !table.counters[field] {
+                        self.found.push(Found {
+                            settled: true,
+                            ..Found::new(table, key, Loss::Value { field, lost, kept }, self.peer, ours, false)
+                        });
+                    }
                 }
                 self.entries.push(entry);
             }
             (Purpose::Fill, Verdict::Cells(cells)) => self.fill(rest, key, cells)?,
             _ => {}
         }
+        self.published.extend((self.entries.len() > entries && purpose != Purpose::Fill).then(|| (key.clone(), gone)));
         if self.entries.len() + self.found.len() >= BATCH { self.flush(rest) } else { Ok(()) }
     }
 
@@ -236,8 +302,10 @@ impl Remedy<'_> {
         let (mut published, mut taken) = (Vec::new(), Change::new(key.clone(), Op::Update, rest.now));
         for (field, ours, theirs) in cells {
             let place = self.judge.fields.iter().find(|known| known.0 == field).map_or(0, |known| known.1);
-            let (is_filled, is_filled_there) =
-                (!table.field(field).is_blank(&ours), !self.judge.reply.columns[place].is_blank(&theirs));
+            let (is_filled, is_filled_there) = (
+                !table.field(field).is_blank(&ours) || (theirs.is_null() && !ours.is_null()),
+                !self.judge.reply.columns[place].is_blank(&theirs),
+            );
             if is_filled && (!is_filled_there || self.judge.reply.is_unsure) {
                 published.push(field);
                 self.entries.extend(is_filled_there.then(|| log.entry(Entry::Repair, rest.now, key, &[])));
@@ -252,6 +320,7 @@ impl Remedy<'_> {
     }
 
     fn flush(&mut self, rest: &mut AtRest<'_>) -> Result<()> {
+        repost(rest, self.judge.table, &std::mem::take(&mut self.published))?;
         logs::append(rest.db, &rest.schema.logs[self.judge.table], &std::mem::take(&mut self.entries))?;
         conflicts::record(rest.db, rest.heads, rest.now, std::mem::take(&mut self.found)).map(|_| ())
     }

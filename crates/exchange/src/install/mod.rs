@@ -288,8 +288,8 @@ fn revisit(
             }
             if !options.dry_run {
                 node.reload()?;
-                name.map_or(Ok(()), |name| node.become_clone(name, options.hub.as_ref()))?;
                 node.follow_schema()?;
+                name.map_or(Ok(()), |name| node.become_clone(name, options.hub.as_ref()))?;
                 // What was logged under the old arrangement travels under it.
                 node.pack(&mut Vec::new())?;
                 report.notes.append(&mut node.news);

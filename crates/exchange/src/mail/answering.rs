@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use super::{Envelope, Refusal, TAKEN_FOR};
 use crate::compare::digests::{self, Bounds, Hashed};
-use crate::held::{Step, WaitKind, Waiting};
+use crate::held::{Step, Waiting};
 use crate::hub::{Hub, Roster};
 use crate::mail::{Answered, Letter, Purpose, Reply, Request, Survey};
 use crate::node::{Node, State};
@@ -143,13 +143,16 @@ fn answer(rest: &mut AtRest<'_>, request: &Request, offers: &[Offer<'_>]) -> Res
             .iter()
             .map(|at| &replicated.table.columns[*at])
             .chain(fields.iter().map(|field| replicated.field(*field)));
-        let is_busy = |steps: &Vec<Step>| steps.iter().all(|step| step.waits_for(WaitKind::Busy));
+
         replies.push(Reply {
             survey: hashed.survey(differing.pieces),
             columns: columns.cloned().collect(),
             listed,
             is_unsure: *is_unsure,
-            held: waiting.tables[*table].iter().map(|(key, steps)| (key.clone(), is_busy(steps))).collect(),
+            held: waiting.tables[*table]
+                .iter()
+                .filter_map(|(key, steps)| Some((key.clone(), Step::wait_of(steps)?)))
+                .collect(),
         });
     }
     Letter::Answer(replies).finish(rest, builder)

@@ -8,10 +8,11 @@ use hubcap_model::{Millis, Origin};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use super::TAKEN_FOR;
 use super::{Envelope, Refusal};
 use crate::hub::{Hub, Roster};
 use crate::mail::{Letter, Purpose, Request};
-use crate::memo::{Care, Memo};
+use crate::memo::{Care, Memo, Stall};
 use crate::node::{Node, State};
 use crate::pack::{AtRest, SessionBuilder};
 use crate::{SyncReport, compare, snapshot, store, verify};
@@ -63,14 +64,29 @@ fn close(memo: &mut Memo, letter: Origin) {
 impl Node {
     /// Opens an inquiry for whatever needs a peer and has none.
     pub(super) fn ask(&mut self, roster: &Roster, report: &mut SyncReport) -> Result<()> {
-        self.listen_for_deaf()?;
+        let stall = match self.memo.care.values().any(|care| care.stalled.is_some()) {
+            true => Some(Stall {
+                at: store::now(&mut *self.db)?,
+                sessions: self.heads.seen().count(),
+                held: self.counts()?.held,
+            }),
+            false => None,
+        };
+        let is_stalled = |care: &Care| {
+            care.stalled.as_ref().zip(stall.as_ref()).is_some_and(|(then, now)| {
+                (then.sessions, then.held) == (now.sessions, now.held) && (now.at - then.at).abs() < TAKEN_FOR
+            })
+        };
         let schema = Rc::clone(&self.schema);
         let cared = |test: &dyn Fn(&Care) -> bool| {
             let live = self
                 .tables_in(State::Live)
                 .into_iter()
                 .filter(|table| schema.tables[*table].plan.paused_until.is_none());
-            live.filter(|table| self.memo.care.get(&schema.tables[*table].id).is_some_and(test)).collect_vec()
+            live.filter(|table| {
+                self.memo.care.get(&schema.tables[*table].id).is_some_and(|care| test(care) && !is_stalled(care))
+            })
+            .collect_vec()
         };
         let doubted =
             cared(&|care| care.doubt.as_ref().is_some_and(|doubt| doubt.deaf.as_ref().is_some_and(Vec::is_empty)));
@@ -112,7 +128,7 @@ impl Node {
     }
 
     /// A comparison settles nothing while a program is connected that may not fire the triggers.
-    fn listen_for_deaf(&mut self) -> Result<()> {
+    pub(super) fn listen_for_deaf(&mut self) -> Result<()> {
         let is_open = |care: &Care| care.doubt.as_ref().is_some_and(|doubt| doubt.deaf != Some(Vec::new()));
         if !self.memo.care.values().any(is_open) {
             return Ok(());

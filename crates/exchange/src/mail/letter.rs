@@ -11,7 +11,7 @@ use hubcap_session::{Conflict, Header, SessionKind, codec};
 use serde::{Deserialize, Serialize};
 
 use crate::compare::digests::{Bounds, Digest};
-use crate::held::Held;
+use crate::held::{Held, WaitKind};
 use crate::hub::Member;
 use crate::node::{Heads, Identity};
 use crate::pack::{AtRest, SessionBuilder};
@@ -65,8 +65,8 @@ pub struct Reply {
     pub columns: Vec<Column>,
     pub listed: Vec<Bounds>,
     pub is_unsure: bool,
-    /// The keys that have held steps there, each with whether they wait only for the application.
-    pub held: Vec<(Key, bool)>,
+    /// The keys that have held steps there, each with what they wait for.
+    pub held: Vec<(Key, WaitKind)>,
 }
 
 /// What goes with the rows to make them a node's state.

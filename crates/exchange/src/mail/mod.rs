@@ -120,6 +120,8 @@ impl Node {
             return Ok(());
         }
         let mail = if roster.has_mail || self.memo.has_letters { hub.mail(self.identity.origin)? } else { Vec::new() };
+        self.listen_for_deaf()?;
+        self.count_from_baselines(report)?;
         self.read_replies(hub, roster, &mail, report)?;
         self.answer_requests(hub, roster, &mail, report)?;
         self.ask(roster, report)?;
@@ -175,10 +177,11 @@ impl Node {
             envelope.request.map(|request| hub.take(request, sender, Millis::MAX)).transpose()?;
         }
         clear_letters(&mut *hub.db, Shelf::Hub(sender), &is_out)?;
-        let is_unread = |letter| self.memo.images.contains(&letter) || self.memo.corrections == Some(letter);
+        let baselines = self.memo.care.values().filter_map(|care| care.baseline);
+        let unread = self.memo.images.iter().copied().chain(self.memo.corrections).chain(baselines).collect_vec();
         let is_open = |letter| mail.iter().any(|envelope| envelope.id == letter && !is_over(&envelope));
         let has_letters = clear_letters(&mut *self.db, Shelf::Retained, &|letter| {
-            is_out(letter) || is_unread(letter) || is_open(letter)
+            is_out(letter) || unread.contains(&letter) || is_open(letter)
         })?;
         self.memo.change(&mut *self.db, |memo| memo.has_letters = has_letters)
     }

@@ -22,7 +22,11 @@ pub fn publish(
         return Ok(());
     }
     let published = Published::read(db)?;
-    let is_known = |name: &String| published.get(table.name()).is_some_and(|known| known.position(name).is_some());
+    let is_known = |name: &String| {
+        published
+            .get(table.name())
+            .is_some_and(|known| known.position(name).is_some() || known.dropped.contains(&name.to_lowercase()))
+    };
     let (known, first): (Vec<_>, Vec<_>) =
         std::mem::take(&mut care.new_fields).into_iter().unique().partition(is_known);
     care.gaps.extend(known);
