@@ -14,6 +14,15 @@ test *FILTER:
 simulate SEEDS="10000" ENGINE="sqlite":
     HUBCAP_SEEDS={{ SEEDS }} tests/run --release --test suite -- {{ ENGINE }}::simulated
 
+# Runs the long form of the fault tests, and the hub's failovers.
+torture FAULTS="10000" SEED="1":
+    tests/failover
+    tests/torture {{ FAULTS }} {{ SEED }}
+
+# Fuzzes the session decoder; needs cargo-fuzz.
+fuzz SECONDS="600":
+    cargo fuzz run --sanitizer none session -- -max_total_time={{ SECONDS }} -rss_limit_mb=2048
+
 # Times hubcap beside its peers; see `just bench --help`.
 bench *OPTIONS:
     bench/run {{ OPTIONS }}

@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Protocol
 
+import crowd
 import hubcap
 import wide
 from on_firebird import Firebird
@@ -107,7 +108,12 @@ def main() -> None:
     parser.add_argument("--alone", action="store_true", help="time hubcap without its peers")
     parser.add_argument("--wide", nargs="*", choices=SHAPES, help="time every command on these shapes, or on all")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the sizes of --wide")
+    parser.add_argument("--crowd", type=int, metavar="NODES", help="time this many SQLite nodes on a PostgreSQL hub")
     arguments = parser.parse_args()
+    if arguments.crowd:
+        with scratch() as folder:
+            crowd.measure(arguments.crowd, folder)
+        return
     for name in arguments.engine or ENGINES:
         if arguments.wide is None:
             measure(ENGINES[name](), Workload(arguments.rows), arguments.repeats, arguments.alone)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+from hubcap import Database as AnyDatabase
 from hubcap import Hubcap
 from shapes import Words
 from workload import CHECKSUM, Workload
@@ -100,7 +101,7 @@ class Server:
         source.drop()
         return seconds
 
-    def bulk_seconds(self, contender: Hubcap | Pair, source: hubcap.Database) -> float:
+    def bulk_seconds(self, contender: Hubcap | Pair, source: AnyDatabase) -> float:
         """One statement that inserts many rows, and one that updates them all."""
         with closing(contender):
             rows = self.words.rows("sales", "n, n % 50, n % 9973, 1, 9.95, 'a note', NULL", BULK_ROWS)

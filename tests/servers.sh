@@ -4,7 +4,10 @@
 
 servers=$(mktemp -d "${TMPDIR:-/tmp}/hubcap-servers-XXXXXX")
 chmod 755 "$servers"
-server_ids=()
+declare -A server_ids=()
+# PostgreSQL refuses to run as root.
+as_owner=()
+[ "$(id -u)" != 0 ] || as_owner=(setpriv --reuid postgres --regid postgres --clear-groups)
 
 stop_servers() {
   # They hold nothing worth a clean shutdown. PostgreSQL takes its children with it only on QUIT.
@@ -13,6 +16,20 @@ stop_servers() {
   rm -rf "$servers"
 }
 trap stop_servers EXIT
+
+# As kill -9, of the server NAME and all its children.
+crash() {
+  local id=${server_ids[$1]#*:} ids
+  kill -STOP "$id"
+  ids="$id $(cat /proc/"$id"/task/*/children)"
+  # shellcheck disable=SC2086
+  kill -KILL $ids 2>/dev/null || true
+  wait "$id" 2>/dev/null || true
+  for id in $ids; do
+    while grep -qs '^State:.[^Z]' "/proc/$id/status"; do sleep 0.01; done
+  done
+  unset "server_ids[$1]"
+}
 
 free_port() {
   while port=$((20000 + RANDOM % 10000)) && (: <"/dev/tcp/127.0.0.1/$port") 2>/dev/null; do :; done
@@ -63,14 +80,15 @@ make_certificates() {
     -addext basicConstraints=CA:FALSE -keyout "$servers/server.key" -out "$servers/server.pem" 2>/dev/null
 }
 
+make_postgres_folder() {
+  mkdir -m 700 "$servers/$1"
+  [ "$(id -u)" != 0 ] || chown postgres "$servers/$1"
+}
+
 # start_postgres NAME PROGRAMS [OPTION...]. The superuser is postgres; only the role `guarded` needs a password.
 start_postgres() {
-  local data=$servers/$1 as_owner=()
-  mkdir -m 700 "$data"
-  if [ "$(id -u)" = 0 ]; then
-    chown postgres "$data"
-    as_owner=(setpriv --reuid postgres --regid postgres --clear-groups)
-  fi
+  local data=$servers/$1
+  make_postgres_folder "$1"
   (cd / && "${as_owner[@]}" "$2/initdb" -D "$data" -U postgres -A trust -E UTF8 --locale C.UTF-8 --no-sync) >"$data.log" 2>&1
   sed -i '1i host all guarded 127.0.0.1/32 scram-sha-256' "$data/pg_hba.conf"
   if [ -e "$servers/server.key" ]; then
@@ -79,26 +97,38 @@ start_postgres() {
     echo 'ssl = on' >>"$data/postgresql.conf"
   fi
   free_port
-  (cd / && exec "${as_owner[@]}" "$2/postgres" -D "$data" -h 127.0.0.1 -p "$port" -k "$data" "${@:3}") >>"$data.log" 2>&1 &
-  server_ids+=("QUIT:$!")
-  await "$1" "$debian_postgres/psql" -X -h 127.0.0.1 -p "$port" -U postgres -c 'SELECT 1'
+  resume_postgres "$1" "$2" "$port" "${@:3}"
+}
+
+# resume_postgres NAME PROGRAMS PORT [OPTION...], for data that is there.
+resume_postgres() {
+  local data=$servers/$1
+  (cd / && exec "${as_owner[@]}" "$2/postgres" -D "$data" -h 127.0.0.1 -p "$3" -k "$data" "${@:4}") >>"$data.log" 2>&1 &
+  server_ids[$1]=QUIT:$!
+  await "$1" "$debian_postgres/psql" -X -h 127.0.0.1 -p "$3" -U postgres -c 'SELECT 1'
 }
 
 # start_mysql NAME SERVER [OPTION...], where SERVER is mariadbd or mysqld. The account root has no password.
 start_mysql() {
-  local common=(--no-defaults "--user=$(id -un)" "--datadir=$servers/$1") secure=()
+  local common=(--no-defaults "--user=$(id -un)" "--datadir=$servers/$1")
   if [[ $2 == *mariadbd ]]; then
     mariadb-install-db "${common[@]}" --auth-root-authentication-method=normal --skip-test-db
   else
     "$2" "${common[@]}" --initialize-insecure
   fi >"$servers/$1.log" 2>&1
-  [ ! -e "$servers/server.key" ] || secure=("--ssl-cert=$servers/server.pem" "--ssl-key=$servers/server.key")
   free_port
-  "$2" "${common[@]}" --bind-address=127.0.0.1 "--port=$port" "--socket=$servers/$1/socket" "--pid-file=$servers/$1/pid" \
-    --loose-mysqlx=OFF "${secure[@]}" "${@:3}" >>"$servers/$1.log" 2>&1 &
-  server_ids+=("KILL:$!")
+  resume_mysql "$1" "$2" "$port" "${@:3}"
+}
+
+# resume_mysql NAME SERVER PORT [OPTION...], for data that is there.
+resume_mysql() {
+  local common=(--no-defaults "--user=$(id -un)" "--datadir=$servers/$1") secure=()
+  [ ! -e "$servers/server.key" ] || secure=("--ssl-cert=$servers/server.pem" "--ssl-key=$servers/server.key")
+  "$2" "${common[@]}" --bind-address=127.0.0.1 "--port=$3" "--socket=$servers/$1/socket" "--pid-file=$servers/$1/pid" \
+    --loose-mysqlx=OFF "${secure[@]}" "${@:4}" >>"$servers/$1.log" 2>&1 &
+  server_ids[$1]=KILL:$!
   disown
-  await "$1" mariadb --no-defaults -h 127.0.0.1 -P "$port" -u root -e 'SELECT 1'
+  await "$1" mariadb --no-defaults -h 127.0.0.1 -P "$3" -u root -e 'SELECT 1'
 }
 
 install_firebird() {
@@ -128,7 +158,7 @@ start_firebird() {
   } | "${at_home[@]}" isql-fb -q -b -ch UTF8 -user SYSDBA
   echo "CREATE DATABASE '$home/data/empty.fdb' DEFAULT CHARACTER SET UTF8;" | "${at_home[@]}" isql-fb -q -b -user shop
   "${at_home[@]}" /usr/sbin/firebird </dev/null >"$home.log" 2>&1 &
-  server_ids+=("KILL:$!")
+  server_ids[$1]=KILL:$!
   disown
   await "$1" bash -c ": </dev/tcp/127.0.0.1/$port"
 }

@@ -1,15 +1,17 @@
 -- name: roster
--- All that an idle sync reads: a row for each node, and one for the network, which has -1 for its standing.
-SELECT origin, name, slot, counters_climb, lane, standing, last_session, last_hash,
-  pruned, listed_at, last_contact
-FROM rpl_hub_nodes
+-- All that an idle sync reads: the asker, the nodes that have changed since a time, and a row for the network, which has
+-- -1 for its standing. Its sum shows whether a copy of the list that was brought up to date is right.
+SELECT origin, name, slot, counters_climb, lane, standing, last_session, last_hash, pruned, changed_at, last_contact
+FROM rpl_hub_nodes WHERE origin = ? OR changed_at >= ?
 UNION ALL
-SELECT network, NULL, format_version, (SELECT COUNT(*) FROM rpl_hub_mail WHERE recipient IN (0, ?)), NULL, -1,
-  keep_sessions, NULL, keep_files, wait_for_absent, {now}
+SELECT network, NULL, format_version, (SELECT COUNT(*) FROM rpl_hub_mail WHERE recipient IN (0, ?)),
+  (SELECT CAST(SUM(slot + standing + last_session + pruned + CASE WHEN last_contact IS NULL THEN 1 ELSE 2 END) AS {whole})
+   FROM rpl_hub_nodes),
+  -1, keep_sessions, (SELECT report_hash FROM rpl_hub_nodes WHERE origin = ?), keep_files, wait_for_absent, {now}
 FROM rpl_hub;
 
 -- name: reports
-SELECT origin, report FROM rpl_hub_nodes WHERE report IS NOT NULL;
+SELECT origin, report, began_at FROM rpl_hub_nodes WHERE report IS NOT NULL;
 
 -- name: found
 INSERT INTO rpl_hub (id, format_version, network, keep_sessions, keep_files, wait_for_absent) VALUES (1, ?, ?, ?, ?, ?);
@@ -27,34 +29,32 @@ UPDATE rpl_hub SET published = ?;
 DELETE FROM rpl_hub_nodes WHERE origin = ? AND last_contact IS NULL AND last_session = 0;
 
 -- name: register
-INSERT INTO rpl_hub_nodes (origin, name, slot, counters_climb, lane, standing, last_contact, listed_at)
+INSERT INTO rpl_hub_nodes (origin, name, slot, counters_climb, lane, standing, last_contact, changed_at)
 VALUES (?, ?, ?, ?, ?, ?, ?, {now});
 
 -- name: describe
-UPDATE rpl_hub_nodes SET name = ?, counters_climb = ?, standing = 0 WHERE origin = ?;
+UPDATE rpl_hub_nodes SET counters_climb = ?, standing = 0, changed_at = {now} WHERE origin = ?;
+
+-- name: rename
+UPDATE rpl_hub_nodes SET name = ?, changed_at = {now} WHERE origin = ?;
 
 -- name: supersede
-UPDATE rpl_hub_nodes SET standing = 3, lane = NULL WHERE origin = ?;
+UPDATE rpl_hub_nodes SET standing = 3, lane = NULL, changed_at = {now} WHERE origin = ?;
 
 -- name: stand
-UPDATE rpl_hub_nodes SET standing = ? WHERE origin = ?;
+UPDATE rpl_hub_nodes SET standing = ?, changed_at = {now} WHERE origin = ?;
 
 -- name: advance
-UPDATE rpl_hub_nodes SET last_session = ?, last_hash = ? WHERE origin = ? AND last_session < ?;
+UPDATE rpl_hub_nodes SET last_session = ?, last_hash = ?, changed_at = {now} WHERE origin = ? AND last_session < ?;
 
 -- name: take_back
-UPDATE rpl_hub_nodes SET last_session = ?, last_hash = ? WHERE origin = ?;
+UPDATE rpl_hub_nodes SET last_session = ?, last_hash = ?, changed_at = {now} WHERE origin = ?;
 
 -- name: remove_line
 DELETE FROM rpl_blob WHERE origin = ? AND session_number > ? AND holder > 0;
 
 -- name: raise_floor
-UPDATE rpl_hub_nodes SET pruned = ? WHERE origin = ? AND pruned < ?;
-
--- name: prune
--- A node removes its own uploads, and those of nodes that are no more.
-DELETE FROM rpl_blob WHERE origin = ? AND session_number <= ?
-  AND (holder = ? OR holder IN (SELECT origin FROM rpl_hub_nodes WHERE standing <> 0));
+UPDATE rpl_hub_nodes SET pruned = ?, changed_at = {now} WHERE origin = ? AND pruned < ?;
 
 -- name: prune_letters
 DELETE FROM rpl_blob WHERE origin < 0 AND holder IN (SELECT origin FROM rpl_hub_nodes WHERE standing <> 0);
@@ -64,7 +64,10 @@ DELETE FROM rpl_hub_mail WHERE sender IN (SELECT origin FROM rpl_hub_nodes WHERE
   OR recipient IN (SELECT origin FROM rpl_hub_nodes WHERE standing <> 0);
 
 -- name: heartbeat
-UPDATE rpl_hub_nodes SET last_contact = {now}, report = ? WHERE origin = ?;
+UPDATE rpl_hub_nodes SET last_contact = {now}, began_at = ?, report = ?, report_hash = ? WHERE origin = ?;
+
+-- name: heartbeat_alone
+UPDATE rpl_hub_nodes SET last_contact = {now}, began_at = ? WHERE origin = ?;
 
 -- name: mail
 SELECT id, sender, recipient, request, refusal, taker, taken_until FROM rpl_hub_mail WHERE recipient IN (0, ?) OR sender = ?;

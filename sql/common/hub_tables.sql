@@ -13,14 +13,17 @@ CREATE TABLE rpl_hub_nodes (
   last_session BIGINT DEFAULT 0 NOT NULL,
   last_hash {name},
   pruned BIGINT DEFAULT 0 NOT NULL,
-  listed_at BIGINT NOT NULL,
+  changed_at BIGINT NOT NULL,
   last_contact BIGINT,
-  report {bytes}
+  began_at BIGINT,
+  report {bytes},
+  report_hash {name}
 ){options};
 
 -- name: rpl_hub_mail
 -- Letters, whose content is in rpl_blob. A request is for `recipient`, or with 0 for whoever takes it first. A reply
--- names its request, and has no content if it is a refusal.
+-- names its request, and has no content if it is a refusal. A call for a damaged session has that session's origin and
+-- number in `request` and `refusal`.
 CREATE TABLE rpl_hub_mail (
   id BIGINT NOT NULL PRIMARY KEY,
   sender BIGINT NOT NULL,

@@ -1,12 +1,13 @@
 -- name: identity
-SELECT format_version, network, origin, name, slot, hub, archive, clock_offset, last_contact, lane, keeps_to_blocks, text_encoding
+SELECT format_version, network, origin, name, slot, hub, archive, clock_offset, last_contact, lane, keeps_to_blocks, text_encoding, key_file
 FROM rpl_node;
 
 -- name: identify
-INSERT INTO rpl_node (format_version, network, origin, name, slot, lane, hub, archive, text_encoding) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?);
+INSERT INTO rpl_node (format_version, network, origin, name, slot, lane, hub, archive, text_encoding, key_file)
+VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?);
 
 -- name: relocate
-UPDATE rpl_node SET hub = ?, archive = ?, text_encoding = ?;
+UPDATE rpl_node SET hub = ?, archive = ?, text_encoding = ?, key_file = ?;
 
 -- name: reidentify
 UPDATE rpl_node SET origin = ?, name = ?, slot = ?, lane = ?, archive = ?;

@@ -32,6 +32,7 @@ CREATE TABLE rpl_node (
   hub {text} NOT NULL,
   archive {text},
   text_encoding {name},
+  key_file {text},
   clock_offset BIGINT DEFAULT 0 NOT NULL,
   last_contact BIGINT
 ){options};

@@ -13,6 +13,9 @@ BLOB SUB_TYPE 1 CHARACTER SET UTF8;
 -- name: bytes
 BLOB SUB_TYPE 0;
 
+-- name: whole
+BIGINT;
+
 -- name: options
 ;
 

@@ -12,6 +12,9 @@ LONGTEXT;
 -- name: bytes
 LONGBLOB;
 
+-- name: whole
+SIGNED;
+
 -- name: options
 ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
 

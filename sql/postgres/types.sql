@@ -12,6 +12,9 @@ text;
 -- name: bytes
 bytea;
 
+-- name: whole
+bigint;
+
 -- name: options
 ;
 

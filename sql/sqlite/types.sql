@@ -12,6 +12,9 @@ TEXT;
 -- name: bytes
 BLOB;
 
+-- name: whole
+INTEGER;
+
 -- name: options
 ;
 

@@ -4,11 +4,13 @@ mod backups;
 mod conformance;
 mod examples;
 mod harness;
+mod proxy;
 mod samples;
 mod script;
 mod servers;
 mod simulation;
 mod sqlite;
+mod torture;
 
 use harness::{Engine, Net};
 use hubcap_model::Dialect;
@@ -54,6 +56,7 @@ fn main() {
         conformance::ALL.iter().chain([&simulation::CASES]).copied().flatten().map(|case| trial("mixed", MIXED, case)),
     );
     trials.extend(servers::mixed::CASES.iter().map(|case| trial("mixed", MIXED, case)));
+    trials.push(trial("torture", MIXED, &("a_bank_survives_faults", torture::a_bank_survives_faults)));
     let lanes: Case = ("ranges_and_lanes_spend_few_ids", servers::mixed::ranges_and_lanes_spend_few_ids);
     trials.push(trial("mixed", &[Engine::POSTGRES, Engine::MARIADB, Engine::MYSQL], &lanes));
     trials.extend(examples::CASES.iter().map(|case| trial("examples", &[Engine::SQLITE], case)));

@@ -4,9 +4,12 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::Context;
 use anyhow::{Result, bail, ensure};
 use hubcap_model::Dialect;
+use itertools::Itertools;
 
+use crate::ErrorKind;
 use crate::firebird::Firebird;
 use crate::mysql::Mysql;
 use crate::postgres::Postgres;
@@ -70,13 +73,23 @@ impl Address {
             Self::Sqlite(path) => return Ok(Box::new(Sqlite::open(path, open)?)),
             Self::Server(server) => server,
         };
-        let password = passwords::find(server, is_hub)?;
         let timeout = server.timeout.unwrap_or(if is_hub { HUB_TIMEOUT } else { NODE_TIMEOUT });
-        Ok(match server.dialect {
-            Dialect::Postgres => Box::new(Postgres::open(server, password, timeout)?),
-            Dialect::Firebird => Box::new(Firebird::open(server, password, timeout)?),
-            _ => Box::new(Mysql::open(server, password, timeout)?),
-        })
+        let connect = |server: Server| -> Result<Box<dyn Database>> {
+            let password = passwords::find(&server, is_hub)?;
+            Ok(match server.dialect {
+                Dialect::Postgres => Box::new(Postgres::open(&server, password, timeout, is_hub)?),
+                Dialect::Firebird => Box::new(Firebird::open(&server, password, timeout)?),
+                _ => Box::new(Mysql::open(&server, password, timeout)?),
+            })
+        };
+        let is_answer =
+            |result: &Result<_>| !result.as_ref().is_err_and(|error| ErrorKind::of(error) == ErrorKind::Unreachable);
+        server.hosts().map(connect).find_or_last(is_answer).context("the address has no host")?
+    }
+
+    /// Whether another host may answer when one has failed.
+    pub fn is_cluster(&self) -> bool {
+        matches!(self, Self::Server(server) if server.hosts().count() > 1)
     }
 
     /// The database's file, if it is one.

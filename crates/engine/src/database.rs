@@ -188,6 +188,11 @@ pub trait Database {
         Ok(Vec::new())
     }
 
+    /// The template of a script that makes one node's account on a hub, on engines that have accounts.
+    fn hub_account(&self) -> Option<&'static str> {
+        None
+    }
+
     /// Streams rows in no particular order, except that a log that has an order is read in it. The transaction
     /// survives an error for a value in the filter.
     fn select(&mut self, select: &Select<'_>, sink: RowSink<'_>) -> Result<()>;

@@ -29,6 +29,8 @@ pub struct Server {
     /// A name or an address, or the path of a Unix socket (on PostgreSQL, of its folder).
     pub host: String,
     pub port: u16,
+    /// Further hosts of a cluster, to try in turn.
+    spares: Vec<(String, u16)>,
     pub user: String,
     pub database: String,
     /// Firebird's SQL role.
@@ -62,7 +64,13 @@ impl Server {
         let (login, place) = rest.rsplit_once('@').unwrap_or(("", rest));
         let (user, password) = login.split_once(':').map_or((login, None), |(user, password)| (user, Some(password)));
         ensure!(!user.contains('?'), "an option in the address has an @; write it as %40");
-        let url = Url::parse(&format!("server://{place}")).ok().context(FORM)?;
+        let (hosts, rest) = place.split_at(place.find(['/', '?']).unwrap_or(place.len()));
+        let urls = hosts
+            .split(',')
+            .map(|host| Url::parse(&format!("server://{}{rest}", host.trim())).ok().context(FORM))
+            .collect::<Result<Vec<_>>>()?;
+        let (url, host_of) =
+            (&urls[0], |url: &Url| decode(url.host_str().unwrap_or("localhost").trim_matches(['[', ']'])));
         let (_, port, user_variable) = conventions(dialect);
         let path = decode(url.path().trim_matches('/'));
         // An alias has no slash, and a path on Windows starts with its drive.
@@ -70,7 +78,8 @@ impl Server {
             dialect == Dialect::Firebird && (url.path().starts_with("//") || path.contains('/')) && !path.contains(':');
         let mut server = Self {
             dialect,
-            host: decode(url.host_str().unwrap_or("localhost").trim_matches(['[', ']'])),
+            host: host_of(url),
+            spares: urls[1..].iter().map(|url| (host_of(url), url.port().unwrap_or(port))).collect(),
             port: url.port().unwrap_or(port),
             user: decode(user),
             database: if is_unix_path { format!("/{}", path.trim_start_matches('/')) } else { path },
@@ -141,6 +150,12 @@ impl Server {
         Ok(())
     }
 
+    /// One server for each host.
+    pub(crate) fn hosts(&self) -> impl Iterator<Item = Self> {
+        let hosts = std::iter::once((self.host.clone(), self.port)).chain(self.spares.clone());
+        hosts.map(|(host, port)| Self { host, port, spares: Vec::new(), ..self.clone() })
+    }
+
     pub(crate) fn is_socket(&self) -> bool {
         self.host.starts_with('/')
     }
@@ -171,14 +186,16 @@ pub const TLS_REMEDY: &str =
 impl fmt::Display for Server {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (scheme, ..) = conventions(self.dialect);
-        let [user, host] = [&self.user, &self.host].map(|part| utf8_percent_encode(part, ESCAPED));
+        let user = utf8_percent_encode(&self.user, ESCAPED);
         let database = utf8_percent_encode(
             &self.database,
             if self.dialect == Dialect::Firebird { ESCAPED_IN_PATHS } else { ESCAPED },
         );
-        let host =
-            if self.host.contains(':') && !self.is_socket() { format!("[{}]", self.host) } else { host.to_string() };
-        write!(out, "{scheme}://{user}@{host}:{}/{database}", self.port)?;
+        let hosts = self.hosts().map(|server| match server.host.contains(':') && !server.is_socket() {
+            true => format!("[{}]:{}", server.host, server.port),
+            false => format!("{}:{}", utf8_percent_encode(&server.host, ESCAPED), server.port),
+        });
+        write!(out, "{scheme}://{user}@{}/{database}", hosts.collect::<Vec<_>>().join(","))?;
         for (nth, (name, value)) in self.options.iter().enumerate() {
             write!(out, "{}{name}={}", if nth == 0 { '?' } else { '&' }, utf8_percent_encode(value, ESCAPED_IN_PATHS))?;
         }

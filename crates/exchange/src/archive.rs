@@ -9,7 +9,7 @@ use hubcap_engine::Transaction;
 use hubcap_model::{Millis, Seen, SessionId};
 use hubcap_session::archive::{self, SessionFile};
 use hubcap_session::codec::Hash;
-use hubcap_session::{HEADER_PART, Header, SessionKind};
+use hubcap_session::{HEADER_PART, Header, Keys, SessionKind};
 use itertools::Itertools;
 
 use crate::SyncReport;
@@ -67,16 +67,18 @@ impl Node {
             return Ok(());
         }
         let copies = Shelf::Retained.read(&mut *self.db, &[Span::header(id)])?.into_values().concat();
-        let ((header, encoded), path) = (shelf::sound_header(copies)?, std::path::absolute(path)?);
+        let ((header, encoded), path) = (shelf::sound_header(copies, &Keys::default())?, std::path::absolute(path)?);
         let folder = path.parent().context("it names no file")?;
         std::fs::create_dir_all(folder)?;
         // A run that was killed here left a file of this name, and the run lock says that nobody is writing it.
         let partial = format!(".{}.partial", self.identity.origin);
         let _ = std::fs::remove_file(folder.join(&partial));
         let mut file = tempfile::Builder::new().prefix(&partial).rand_bytes(0).tempfile_in(folder)?;
-        archive::write_header(&mut file, &encoded)?;
+        archive::write_header(&mut file, &self.identity.keys.seal(&encoded))?;
         for (number, _) in header.numbered_parts() {
-            file.write_all(&Shelf::Retained.blob(&mut *self.db, &header, &(number..number + 1))?)?;
+            let copies =
+                Shelf::Retained.read(&mut *self.db, &[Span::parts(id, &(number..number + 1))])?.into_values().concat();
+            file.write_all(&shelf::sound_part(copies, &header, number)?)?;
         }
         file.as_file().sync_all()?;
         self.observer.reached("archive.before_rename")?;
@@ -102,7 +104,7 @@ impl Node {
                 |file: SessionFile| file.header.network == self.identity.network && everywhere.includes(file.header.id);
             if entry.file_name().to_string_lossy().starts_with(&prefix)
                 && is_old()
-                && SessionFile::open(&entry.path()).is_ok_and(is_delivered)
+                && SessionFile::open(&entry.path(), &self.identity.keys).is_ok_and(is_delivered)
             {
                 let _ = std::fs::remove_file(entry.path());
             }
@@ -138,7 +140,7 @@ impl Node {
 
     /// Reads the whole file. `None` if this node has its session.
     fn check_file(&mut self, path: &Path) -> Result<Option<SessionFile>> {
-        let mut file = SessionFile::open(path)?;
+        let mut file = SessionFile::open(path, &self.identity.keys)?;
         let Header { network, id, node, .. } = file.header.clone();
         ensure!(network == self.identity.network, "it belongs to another network");
         file.check_parts()?;

@@ -182,7 +182,7 @@ impl Held {
 }
 
 /// The steps that wait, by table and key.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Waiting {
     pub tables: Vec<BTreeMap<Key, Vec<Step>>>,
     /// What `rpl_held` has, by id: since when, and its bytes' hash.

@@ -52,7 +52,7 @@ impl Node {
             retained.into_iter().map(|header| (header.id, (header, Source::Retained))).collect();
         let (folder, mut unread) = (self.archive_folder()?, Vec::new());
         for path in if folder.exists() { archive::session_files(&folder)? } else { Vec::new() } {
-            match SessionFile::open(&path) {
+            match SessionFile::open(&path, &self.identity.keys) {
                 Ok(SessionFile { header, .. })
                     if header.network == self.identity.network && header.kind != SessionKind::Letter =>
                 {
@@ -78,8 +78,8 @@ impl Node {
                 for entry in changes.blobs.iter().filter(may_have) {
                     let bytes = match &source {
                         Source::Retained => Shelf::Retained.blob(&mut *self.db, &header, &entry.parts)?,
-                        Source::File(path) => SessionFile::open(path)?
-                            .read(entry.parts.clone())
+                        Source::File(path) => SessionFile::open(path, &self.identity.keys)?
+                            .blob(&entry.parts)
                             .with_context(|| path.display().to_string())?,
                     };
                     let is_wanted = |change: &&Change| key.is_none_or(|typed| is_meant(&change.key, typed));

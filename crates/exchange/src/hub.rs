@@ -1,19 +1,22 @@
 //! The hub: a database that holds the network's id, its list of nodes, and their sessions.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use hubcap_capture::sql::SqlFile;
 use hubcap_capture::sql_file;
 use hubcap_engine::{Address, Database, ErrorKind, Open, Row, Transaction};
 use hubcap_model::{Millis, Origin, Seen, SessionId, Value};
+use hubcap_session::Keys;
 use hubcap_session::codec::{self, Hash};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::STATE_VERSION;
 use crate::node::Identity;
 use crate::pruning::Retention;
 use crate::published::Published;
+use crate::shelf::{Shelf, Span};
 use crate::store::{self, Columns};
 
 pub const SQL: SqlFile = sql_file!("common/hub.sql");
@@ -30,6 +33,8 @@ pub struct Roster {
     pub retention: Retention,
     /// Some letter is for the node that asks, or for anyone.
     pub has_mail: bool,
+    /// Of the asker's report.
+    report_hash: Option<String>,
     pub members: Vec<Member>,
 }
 
@@ -55,7 +60,7 @@ pub struct Member {
     /// A [`short`] hash, unless the hub has never had that session.
     pub last_hash: Option<String>,
     pub pruned: u32,
-    pub listed_at: Millis,
+    pub changed_at: Millis,
     pub last_contact: Option<Millis>,
 }
 
@@ -68,6 +73,7 @@ pub struct Report {
     /// It waits for a table's rows, and will need the sessions around them.
     pub is_loading: bool,
     /// The hub has all that was logged there before this time.
+    #[serde(skip)]
     pub began_at: Millis,
 }
 
@@ -87,7 +93,7 @@ impl Member {
 
     /// Without what changes at every sync.
     pub fn listing(&self) -> Self {
-        Self { last_session: 0, last_hash: None, pruned: 0, listed_at: 0, last_contact: None, ..self.clone() }
+        Self { last_session: 0, last_hash: None, pruned: 0, changed_at: 0, last_contact: None, ..self.clone() }
     }
 }
 
@@ -148,8 +154,30 @@ impl Hub {
 
     /// `None` if no network has been founded here.
     pub fn find_roster(&mut self, asker: Origin) -> Result<Option<Roster>> {
+        Ok(self.read_roster(asker, Millis::MIN)?.map(|(roster, _)| roster))
+    }
+
+    /// Brings a copy of the list of nodes up to date, unless it turns out wrong. Other nodes' contacts stay as they were.
+    pub fn refresh_roster(&mut self, asker: Origin, mut known: Vec<Member>, as_of: Millis) -> Result<Option<Roster>> {
+        let Some((roster, sum)) = self.read_roster(asker, as_of)? else { return Ok(None) };
+        let changed: HashSet<_> = roster.members.iter().map(|member| member.origin).collect();
+        known.retain(|member| !changed.contains(&member.origin));
+        let members = known.into_iter().chain(roster.members).sorted_by_key(|member| member.slot).collect_vec();
+        let share = |member: &Member| {
+            [
+                member.slot,
+                member.standing as u32,
+                member.last_session,
+                member.pruned,
+                1 + u32::from(member.last_contact.is_some()),
+            ]
+        };
+        Ok((members.iter().flat_map(share).map(i64::from).sum::<i64>() == sum).then_some(Roster { members, ..roster }))
+    }
+
+    fn read_roster(&mut self, asker: Origin, since: Millis) -> Result<Option<(Roster, i64)>> {
         let sql = store::in_dialect(&*self.db, SQL.get("roster"));
-        let mut rows = match self.db.query(&sql, &[asker.into()]) {
+        let mut rows = match self.db.query(&sql, &[asker.into(), since.max(0).into(), asker.into(), asker.into()]) {
             Err(error) if ErrorKind::of(&error) == ErrorKind::Other && !self.db.has_table("rpl_hub")? => {
                 return Ok(None);
             }
@@ -170,17 +198,19 @@ impl Hub {
                 last_session: row.int(6)?,
                 last_hash: row[7].as_str().map(str::to_owned),
                 pruned: row.int(8)?,
-                listed_at: row.int(9)?,
+                changed_at: row.int(9)?,
                 last_contact: row[10].as_int(),
             })
         };
-        Ok(Some(Roster {
+        let roster = Roster {
             network: first.int(0)?,
             now: first.int(10)?,
             retention: Retention { sessions: first.int(6)?, files: first.int(8)?, absent: first.int(9)? },
+            report_hash: first[7].as_str().map(str::to_owned),
             has_mail: first.int::<i64>(3)? > 0,
             members: rows.iter().map(member).collect::<Result<_>>()?,
-        }))
+        };
+        Ok(Some((roster, first[4].as_int().unwrap_or(0))))
     }
 
     pub fn roster(&mut self, asker: Origin) -> Result<Roster> {
@@ -189,16 +219,16 @@ impl Hub {
     }
 
     pub fn reports(&mut self) -> Result<HashMap<Origin, Report>> {
-        let report = |row: &Row| Ok((row.origin(0)?, codec::from_bytes(row.bytes(1)?)?));
+        let report =
+            |row: &Row| Ok((row.origin(0)?, Report { began_at: row.int(2)?, ..codec::from_bytes(row.bytes(1)?)? }));
         self.db.query(SQL.get("reports"), &[])?.iter().map(report).collect()
     }
 
     /// The tables that were defined by sessions which may be gone.
-    pub fn published(&mut self) -> Result<Published> {
-        self.db
-            .query(SQL.get("published"), &[])?
-            .first()
-            .map_or(Ok(Published::default()), |row| codec::unpack(row.bytes(0)?))
+    pub fn published(&mut self, keys: &Keys) -> Result<Published> {
+        self.db.query(SQL.get("published"), &[])?.first().map_or(Ok(Published::default()), |row| {
+            codec::unpack(&keys.open(row.bytes(0)?.to_vec()).context("its list of tables")?)
+        })
     }
 
     pub fn missing_tables(&mut self) -> Result<Vec<String>> {
@@ -242,34 +272,63 @@ impl Hub {
         bail!("too many nodes are joining at once; run this command again")
     }
 
-    pub fn heartbeat(&mut self, origin: Origin, report: &Report) -> Result<()> {
-        self.db
-            .query(
-                &store::in_dialect(&*self.db, SQL.get("heartbeat")),
-                &[codec::to_bytes(report).into(), origin.into()],
-            )
-            .map(|_| ())
+    /// Without `is_news` the hub has the report already.
+    /// Sends the report only if the hub has another, since it grows with the network.
+    pub fn heartbeat(&mut self, origin: Origin, report: &Report, roster: &Roster) -> Result<()> {
+        let (began_at, origin, report) = (report.began_at.into(), origin.into(), codec::to_bytes(report));
+        let hash = short(Hash::of(&report));
+        if roster.report_hash.as_ref() == Some(&hash) {
+            run(&mut *self.db, "heartbeat_alone", &[began_at, origin]).map(|_| ())
+        } else {
+            run(&mut *self.db, "heartbeat", &[began_at, report.into(), hash.as_str().into(), origin]).map(|_| ())
+        }
     }
 
     pub fn set_standing(&mut self, origin: Origin, standing: Standing) -> Result<()> {
-        self.db.query(SQL.get("stand"), &[(standing as i64).into(), origin.into()]).map(|_| ())
+        run(&mut *self.db, "stand", &[(standing as i64).into(), origin.into()]).map(|_| ())
+    }
+
+    /// Removes what `holder` has uploaded of `last` and the sessions before it.
+    pub fn prune(&mut self, last: SessionId, holder: Origin) -> Result<()> {
+        Shelf::Hub(holder).remove(&mut *self.db, &[Span::whole(last.origin, 1..=last.number)])
+    }
+
+    /// Nodes that are no more cannot remove their own uploads. An account that may touch only its own leaves them too.
+    pub fn clear_up_after_the_departed(&mut self, roster: &Roster) -> Result<()> {
+        let mut departed = roster.members.iter().filter(|member| !member.is_active());
+        let cleared = departed.try_for_each(|member| {
+            self.prune(SessionId { origin: member.origin, number: member.pruned }, member.origin)
+        });
+        match cleared.and_then(|()| {
+            ["prune_mail", "prune_letters"]
+                .iter()
+                .try_for_each(|statement| self.db.query(SQL.get(statement), &[]).map(|_| ()))
+        }) {
+            Err(error) if ErrorKind::of(&error) == ErrorKind::Refused => Ok(()),
+            cleared => cleared,
+        }
     }
 
     /// Lets the sessions in `floor` go. A rebuilt hub never had them.
-    pub fn raise_floor(&mut self, floor: &Seen, roster: &Roster, published: &Published) -> Result<()> {
+    pub fn raise_floor(&mut self, floor: &Seen, roster: &Roster, published: &Published, keys: &Keys) -> Result<()> {
         let (old, heads) = (roster.floor(), roster.heads());
         self.db.transact(Transaction::Write, |db| {
-            db.query(SQL.get("publish"), &[codec::pack(published)?.into()])?;
+            db.query(SQL.get("publish"), &[keys.seal(&codec::pack(published)?).into()])?;
             for last in floor.iter().filter(|last| !old.includes(*last)) {
                 let (number, origin) = (Value::from(last.number), Value::from(last.origin));
-                db.query(SQL.get("raise_floor"), &[number.clone(), origin.clone(), number.clone()])?;
+                run(db, "raise_floor", &[number.clone(), origin.clone(), number.clone()])?;
                 if !heads.includes(last) {
-                    db.query(SQL.get("advance"), &[number.clone(), Value::Null, origin, number])?;
+                    run(db, "advance", &[number.clone(), Value::Null, origin, number])?;
                 }
             }
             Ok(())
         })
     }
+}
+
+/// Runs one of the hub's statements that read its clock.
+pub fn run(hub: &mut dyn Database, statement: &str, parameters: &[Value]) -> Result<Vec<Row>> {
+    hub.query(&store::in_dialect(hub, SQL.get(statement)), parameters)
 }
 
 pub fn list(hub: &mut dyn Database, member: &Member) -> Result<()> {
@@ -292,9 +351,6 @@ pub fn short(hash: Hash) -> String {
 
 /// Announces that the hub has `session` and all before it.
 pub fn advance(hub: &mut dyn Database, session: SessionId, hash: Hash) -> Result<()> {
-    hub.query(
-        SQL.get("advance"),
-        &[session.number.into(), short(hash).into(), session.origin.into(), session.number.into()],
-    )
-    .map(|_| ())
+    run(hub, "advance", &[session.number.into(), short(hash).into(), session.origin.into(), session.number.into()])
+        .map(|_| ())
 }

@@ -16,7 +16,7 @@ use hubcap_session::codec::Hash;
 use crate::hub::{self, Hub, Member, Roster};
 use crate::node::{Head, Node, SQL, State};
 use crate::shelf::{self, Shelf, Span};
-use crate::{Existing, standing, store};
+use crate::{Existing, standing};
 
 /// The first session at which two lines differ: ours, and the hub's.
 type Parting = (Rc<Header>, Rc<Header>);
@@ -46,7 +46,7 @@ impl Node {
     pub(crate) fn compare_lines(&mut self, hub: &mut Hub, origin: Origin) -> Result<(u32, Option<Parting>)> {
         let spans = [Span::headers(origin, self.memo.floor.last_of(origin) + 1..=self.heads.last_of(origin))];
         let theirs: HashMap<_, _> = Shelf::Hub(origin)
-            .sealed(&mut *hub.db, &spans)?
+            .opened(&mut *hub.db, &spans, &self.identity.keys)?
             .into_iter()
             .map(|sealed| (sealed.header.id, sealed))
             .collect();
@@ -94,10 +94,7 @@ impl Node {
                 (member.last_session, member.last_hash) = (common, (common > 0).then(|| hub::short(ours.predecessor)));
                 hub.db.transact(Transaction::Write, |db| {
                     db.query(hub::SQL.get("remove_line"), &[origin.into(), common.into()])?;
-                    db.query(
-                        &store::in_dialect(db, hub::SQL.get("take_back")),
-                        &[common.into(), member.last_hash.clone().into(), origin.into()],
-                    )
+                    hub::run(db, "take_back", &[common.into(), member.last_hash.clone().into(), origin.into()])
                 })?;
                 Shelf::Retained
                     .remove(&mut *self.db, &[Span::whole(origin, self.heads.last_of(origin) + 1..=shelf::LAST)])?;

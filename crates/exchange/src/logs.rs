@@ -26,6 +26,14 @@ pub fn pending(db: &mut dyn Database, log: &Log) -> Result<HashMap<Key, Trail>> 
     Ok(trails)
 }
 
+pub fn all_pending(db: &mut dyn Database, logs: &[Log]) -> Result<Vec<HashMap<Key, Trail>>> {
+    let entries = with_entries(db, logs)?;
+    logs.iter()
+        .zip(entries)
+        .map(|(log, has_entries)| if has_entries { pending(db, log) } else { Ok(HashMap::new()) })
+        .collect()
+}
+
 /// What has been logged of one key.
 pub fn trail_of(db: &mut dyn Database, log: &Log, key: &Key) -> Result<Trail> {
     let (columns, mut trail) = (log.table.all_columns(), Trail::default());

@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Existing;
+use crate::apply::Slice;
 use crate::hub::Member;
 use crate::mail::{Answered, Inquiry, Purpose};
 use crate::pruning::Retention;
@@ -24,6 +25,9 @@ use crate::verify::Verification;
 pub enum Slot {
     Memo = 1,
     Published = 2,
+    /// The deletes that a sliced apply has put by.
+    Purge = 3,
+    Roster = 4,
 }
 
 impl Slot {
@@ -36,8 +40,12 @@ impl Slot {
         if bytes.is_empty() { Ok(T::default()) } else { codec::from_bytes(&bytes).context("rpl_blob has been edited") }
     }
 
+    pub fn clear(self, db: &mut dyn Database) -> Result<()> {
+        Shelf::Memos.remove(db, &[Span::of(self.place())])
+    }
+
     pub fn write(self, db: &mut dyn Database, value: &impl Serialize) -> Result<()> {
-        Shelf::Memos.remove(db, &[Span::of(self.place())])?;
+        self.clear(db)?;
         Shelf::Memos.write_plain(db, self.place(), codec::to_bytes(value).as_slice())
     }
 }
@@ -62,6 +70,7 @@ pub struct Memo {
     pub offered: Vec<String>,
     /// By capture id.
     pub care: BTreeMap<u32, Care>,
+    pub slice: Option<Slice>,
     pub recovery: Option<Recovery>,
     pub verification: Option<Verification>,
     pub inquiries: Vec<Inquiry>,

@@ -1,8 +1,10 @@
 //! What is decided for the whole network, on its hub.
 
 use anyhow::{Context, Result, bail};
+use hubcap_capture::sql::{fill, literal, quote, swap_case};
 use hubcap_engine::{Address, Open};
-use hubcap_model::Origin;
+use hubcap_model::{Dialect, Origin};
+use hubcap_session::codec;
 use itertools::Itertools;
 
 use crate::hub::{self, Hub, Roster, Standing};
@@ -31,9 +33,7 @@ pub fn retire(address: &Address, name: &str) -> Result<String> {
         bail!("the network has no node {name}; it has {names}");
     };
     hub.set_standing(member.origin, Standing::Retired)?;
-    for pruned in roster.floor().iter() {
-        hub.db.query(hub::SQL.get("prune"), &[pruned.origin.into(), pruned.number.into(), member.origin.into()])?;
-    }
+    roster.floor().iter().try_for_each(|pruned| hub.prune(pruned, member.origin))?;
     Ok(member.name.clone())
 }
 
@@ -46,4 +46,26 @@ pub fn retention(address: &Address, edit: impl FnOnce(&mut Retention)) -> Result
         hub.db.query(hub::SQL.get("retain"), &retention.values())?;
     }
     Ok(retention)
+}
+
+/// A script for the hub's owner.
+pub fn grants(address: &Address, node: &str, account: &str) -> Result<String> {
+    let ((hub, _), node) = (hub_at(address)?, Identity::checked_name(node)?);
+    let (dialect, template) = (
+        hub.db.dialect(),
+        hub.db.hub_account().context("a SQLite hub has no accounts; whoever can write its file can do anything")?,
+    );
+    let values = [
+        ("account", quote(dialect, account)),
+        (
+            "account_name",
+            literal(
+                dialect,
+                &if dialect == Dialect::Firebird { swap_case(account) } else { account.to_owned() }.into(),
+            ),
+        ),
+        ("node", literal(dialect, &node.into())),
+        ("rule", format!("rpl_own_{}", codec::short_id(&account))),
+    ];
+    Ok(fill(template, &values.each_ref().map(|(name, value)| (*name, value.as_str()))))
 }

@@ -9,14 +9,18 @@ use hubcap_capture::sql::SqlFile;
 use hubcap_capture::{Plan, Replicated, sql_file};
 use hubcap_engine::{Address, Catalogue, Database, Open, Transaction};
 use hubcap_model::{Millis, Origin, Seen, SessionId};
+use hubcap_session::Keys;
 use hubcap_session::codec::Hash;
 use itertools::Itertools;
 
-use crate::hub::Member;
+use crate::apply::Turn;
+use crate::hub::{Hub, Member};
 use crate::memo::{Memo, Slot};
 use crate::schema::Schema;
+use crate::shelf::Shelf;
 use crate::store::{self, Columns};
-use crate::{Observer, config};
+use crate::transfer::Transfer;
+use crate::{Observer, Tally, config};
 
 pub const SQL: SqlFile = sql_file!("common/node.sql");
 
@@ -33,6 +37,10 @@ pub struct Node {
     pub(crate) stored_plans: HashMap<u32, Plan>,
     /// What this run has done or noticed besides exchanging sessions, for people.
     pub(crate) news: Vec<String>,
+    /// What this run has moved in letters, and the sessions that it has found damaged on the hub.
+    pub(crate) mailed: Tally,
+    pub(crate) damaged: Vec<SessionId>,
+    pub(crate) turn: Turn,
     pub(crate) observer: Rc<dyn Observer>,
 }
 
@@ -50,6 +58,9 @@ pub struct Identity {
     pub archive: Option<PathBuf>,
     /// What text without a declared character set is in.
     pub encoding: Option<String>,
+    pub key_file: Option<PathBuf>,
+    /// What that file has, once a [`Node`] has read it.
+    pub keys: Keys,
     /// The hub's clock less this database's.
     pub clock_offset: Millis,
     pub last_contact: Option<Millis>,
@@ -146,6 +157,8 @@ impl Identity {
         encoding.iter().try_for_each(|name| db.set_encoding(name))?;
         Ok(Some(Self {
             encoding,
+            key_file: row[12].as_str().map(PathBuf::from),
+            keys: Keys::default(),
             network: row.int(1)?,
             origin: row.origin(2)?,
             name: row.text(3)?.to_owned(),
@@ -267,6 +280,9 @@ impl Node {
             memo: Memo::default(),
             stored_plans: HashMap::new(),
             news: Vec::new(),
+            turn: Turn::begin(),
+            mailed: Tally::default(),
+            damaged: Vec::new(),
             observer,
         };
         node.reload().map(|()| node)
@@ -278,6 +294,7 @@ impl Node {
             let identity = Identity::read(db)?.context("it is not a node; run `hubcap install` on it first")?;
             Ok((identity, Capture::read_all(db)?, Heads::read(db)?, Slot::Memo.read(db)?, db.catalogue()?))
         })?;
+        self.identity.keys = Keys::read(self.identity.key_file.as_deref())?;
         let members = self.memo.members.iter().map(|member| (member.origin, member.name.clone()));
         self.heads.names = Rc::new(members.chain([(self.identity.origin, self.identity.name.clone())]).collect());
         let tables = captures.iter().map(|capture| bind(capture, &catalogue)).collect::<Result<_>>()?;
@@ -286,6 +303,14 @@ impl Node {
         self.states = self.schema.tables.iter().map(|table| states[&table.id]).collect();
         self.stored_plans = captures.into_iter().map(|capture| (capture.id, capture.plan)).collect();
         Ok(())
+    }
+
+    /// What is moved is added to `tally`.
+    pub(crate) fn transfer<'a>(&'a mut self, hub: &'a mut Hub, is_upload: bool, tally: &'a mut Tally) -> Transfer<'a> {
+        let (here, there) =
+            ((&mut *self.db as _, Shelf::Retained), (&mut *hub.db as _, Shelf::Hub(self.identity.origin)));
+        let (from, to) = if is_upload { (here, there) } else { (there, here) };
+        Transfer { from, to, identity: &self.identity, observer: &*self.observer, tally }
     }
 
     /// The table that a user typed.

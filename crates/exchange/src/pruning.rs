@@ -7,12 +7,12 @@ use std::rc::Rc;
 use anyhow::Result;
 use hubcap_engine::{Database, Transaction};
 use hubcap_model::{Key, Millis, Origin, Seen, SessionId, Value};
-use hubcap_session::Header;
+use hubcap_session::{Header, Keys};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::held::{WaitKind, Waiting};
-use crate::hub::{self, Hub, Member, Report, Roster};
+use crate::hub::{Hub, Member, Report, Roster};
 use crate::node::{Node, SQL, State};
 use crate::pack::SessionBuilder;
 use crate::published::Published;
@@ -68,16 +68,12 @@ impl Node {
             return Ok(());
         }
         let ours = self.identity.origin;
-        let is_ours = |member: &&Member| {
-            member.origin == ours || !member.is_active() || self.memo.forwarded.contains(&member.origin)
-        };
+        let is_ours = |member: &&Member| member.origin == ours || self.memo.forwarded.contains(&member.origin);
         for member in roster.members.iter().filter(|member| member.pruned > 0).filter(is_ours) {
-            hub.db.query(hub::SQL.get("prune"), &[member.origin.into(), member.pruned.into(), ours.into()])?;
+            hub.prune(SessionId { origin: member.origin, number: member.pruned }, ours)?;
         }
         if !roster.members.iter().all(Member::is_active) {
-            ["prune_mail", "prune_letters"]
-                .iter()
-                .try_for_each(|statement| hub.db.query(hub::SQL.get(statement), &[]).map(|_| ()))?;
+            hub.clear_up_after_the_departed(roster)?;
         }
         self.drop_history(&roster.floor())?;
 
@@ -97,12 +93,17 @@ impl Node {
             };
             let mut cut = self.had_by(now.saturating_sub(wait))?;
             if !floor.covers(&cut) {
-                cut.intersect(&stable(hub, &roster, progress.iter().filter(counts).map(|(seen, _)| seen))?);
+                cut.intersect(&stable(
+                    hub,
+                    &roster,
+                    &self.identity.keys,
+                    progress.iter().filter(counts).map(|(seen, _)| seen),
+                )?);
                 floor.join(&cut);
             }
         }
         if floor != roster.floor() {
-            hub.raise_floor(&floor, &roster, &Published::read(&mut *self.db)?)?;
+            hub.raise_floor(&floor, &roster, &Published::read(&mut *self.db)?, &self.identity.keys)?;
         }
         let mut everywhere = roster.heads();
         progress.iter().for_each(|(seen, _)| everywhere.intersect(seen));
@@ -117,7 +118,7 @@ impl Node {
     fn progress(&mut self, member: &Member, report: Option<&Report>, roster: &Roster) -> Result<(Seen, Millis)> {
         let (mut seen, mut contact) = (
             report.map(|report| report.seen.clone()).unwrap_or_default(),
-            member.last_contact.unwrap_or(member.listed_at),
+            member.last_contact.unwrap_or(member.changed_at),
         );
         let (last, mut is_loading) = (
             SessionId { origin: member.origin, number: self.heads.last_of(member.origin) },
@@ -181,7 +182,7 @@ impl Node {
 }
 
 /// The sessions that each of `nodes` has, and that every session on the hub which one of them lacks has seen.
-fn stable<'a>(hub: &mut Hub, roster: &Roster, nodes: impl Iterator<Item = &'a Seen>) -> Result<Seen> {
+fn stable<'a>(hub: &mut Hub, roster: &Roster, keys: &Keys, nodes: impl Iterator<Item = &'a Seen>) -> Result<Seen> {
     let (heads, mut common) = (roster.heads(), roster.heads());
     nodes.for_each(|seen| common.intersect(seen));
     common.join(&roster.floor());
@@ -193,7 +194,7 @@ fn stable<'a>(hub: &mut Hub, roster: &Roster, nodes: impl Iterator<Item = &'a Se
     let headers = Shelf::Hub(Origin(0))
         .read(&mut *hub.db, &next)?
         .into_values()
-        .filter_map(|copies| shelf::sound_header(copies).ok())
+        .filter_map(|copies| shelf::sound_header(copies, keys).ok())
         .collect_vec();
     headers.iter().for_each(|(header, _)| common.intersect(&header.seen));
     // Nobody knows what a damaged session has seen.

@@ -11,7 +11,7 @@ use hubcap_capture::sql_file;
 use hubcap_engine::{Database, Row};
 use hubcap_model::{Origin, Seen, SessionId, Value};
 use hubcap_session::codec::Hash;
-use hubcap_session::{HEADER_PART, Header, PART_BYTES};
+use hubcap_session::{HEADER_PART, Header, Keys, PART_BYTES};
 use itertools::Itertools;
 
 use crate::store::{self, Columns};
@@ -182,9 +182,14 @@ impl Shelf {
 
     /// In an order in which each session follows all that it has seen.
     pub fn sealed(self, db: &mut dyn Database, spans: &[Span]) -> Result<Vec<Sealed>> {
+        self.opened(db, spans, &Keys::default())
+    }
+
+    /// The same on a hub, where headers may be encrypted.
+    pub fn opened(self, db: &mut dyn Database, spans: &[Span], keys: &Keys) -> Result<Vec<Sealed>> {
         let sealed = self.read(db, spans)?.into_iter().map(|((id, _), copies)| {
-            let (header, bytes) =
-                sound_header(copies).with_context(|| format!("session {} of {} in rpl_blob", id.number, id.origin))?;
+            let (header, bytes) = sound_header(copies, keys)
+                .with_context(|| format!("session {} of {} in rpl_blob", id.number, id.origin))?;
             Ok(Sealed { header: Rc::new(header), hash: Header::hash_of(&bytes) })
         });
         let mut sealed = sealed.collect::<Result<Vec<_>>>()?;
@@ -201,9 +206,10 @@ pub fn tag(hash: Hash) -> i64 {
     i64::from_le_bytes(hash.0.first_chunk().copied().unwrap_or_default())
 }
 
-/// The first of `copies` that decodes, and its bytes.
-pub fn sound_header(copies: Vec<Vec<u8>>) -> Result<(Header, Vec<u8>)> {
-    let decoded = copies.into_iter().map(|bytes| Ok((Header::decode(&bytes)?, bytes)));
+/// The first of `copies` that opens and decodes, and its plain bytes.
+pub fn sound_header(copies: Vec<Vec<u8>>, keys: &Keys) -> Result<(Header, Vec<u8>)> {
+    let decoded =
+        copies.into_iter().map(|bytes| keys.open(bytes).and_then(|bytes| Ok((Header::decode(&bytes)?, bytes))));
     decoded.find_or_last(Result::is_ok).context("its header is missing")?
 }
 
@@ -218,10 +224,8 @@ pub fn take_blob(parts: &mut Parts, header: &Header, numbers: &Range<u32>) -> Re
         .clone()
         .map(|number| sound_part(parts.remove(&(header.id, number)).unwrap_or_default(), header, number));
     let pieces = checked.collect::<Result<Vec<_>>>();
-    Ok(pieces
-        .with_context(|| format!("session {} of {} is damaged", header.id.number, header.node))?
-        .into_iter()
-        .concat())
+    let blob = pieces.and_then(|pieces| header.open_blob(numbers, pieces.into_iter().concat()));
+    blob.with_context(|| format!("session {} of {} is damaged", header.id.number, header.node))
 }
 
 /// The whole sessions that this node retains but has not applied.

@@ -7,7 +7,7 @@ use hubcap_capture::Replicated;
 use hubcap_engine::{Database, Transaction};
 use hubcap_model::{Origin, Seen, SessionId};
 use hubcap_session::archive::SessionFile;
-use hubcap_session::{HEADER_PART, Header, Occasion, SessionKind, codec};
+use hubcap_session::{HEADER_PART, Header, Keys, Occasion, SessionKind, codec};
 use itertools::Itertools;
 
 use crate::held::Held;
@@ -23,11 +23,12 @@ use crate::{SyncOptions, conflicts, rows};
 /// Encloses the retained sessions in `enclosed`.
 pub fn write_image(
     rest: &mut AtRest<'_>,
+    header: Header,
     tables: &[usize],
     enclosed: &Seen,
     invitation: Option<Invitation>,
 ) -> Result<Origin> {
-    let (db, mut builder) = (&mut *rest.db, SessionBuilder::new(Letter::start(rest.identity, rest.heads)));
+    let (db, mut builder) = (&mut *rest.db, SessionBuilder::new(header));
     for table in tables.iter().map(|table| &rest.schema.tables[*table]) {
         rest.observer.start("copying", 0);
         let (keys, definition) =
@@ -83,12 +84,12 @@ pub struct SnapshotFile {
 }
 
 impl SnapshotFile {
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path, keys: &Keys) -> Result<Self> {
         let open = || {
-            let mut file = SessionFile::open(path)?;
+            let mut file = SessionFile::open(path, keys)?;
             file.check_parts()?;
             let is_letter = file.header.kind == SessionKind::Letter && !file.header.notes.is_empty();
-            match is_letter.then(|| codec::unpack(&file.read(file.header.notes.clone())?)).transpose()? {
+            match is_letter.then(|| codec::unpack(&file.blob(&file.header.notes.clone())?)).transpose()? {
                 Some(Letter::Image(image)) if image.invitation.is_some() => Ok(Self { file, image }),
                 _ => bail!("it is no snapshot; make one with `hubcap snapshot`"),
             }
@@ -139,7 +140,7 @@ impl Node {
                 retention,
                 published: Published::read(rest.db)?,
             };
-            write_image(rest, &tables, &rest.heads.seen(), Some(invitation))
+            write_image(rest, Letter::start(rest.identity, rest.heads), &tables, &rest.heads.seen(), Some(invitation))
         })?;
         let rows = Letter::header(&mut *self.db, letter)?.rows();
         self.write_file(mail::place(letter), path).with_context(|| format!("cannot write {}", path.display()))?;

@@ -26,7 +26,7 @@ use crate::{Existing, SyncReport, pruning, truncation};
 
 impl Node {
     pub(crate) fn take_stand(&mut self, hub: &mut Hub, report: &mut SyncReport) -> Result<Roster> {
-        let mut roster = hub.roster(self.identity.origin)?;
+        let mut roster = self.read_roster(hub)?;
         roster.check_network(&self.identity)?;
         ensure!(
             roster.find(self.identity.origin).is_none_or(|member| member.standing != Standing::Retired),
@@ -45,7 +45,7 @@ impl Node {
         }
         let members = roster.members.iter().filter(|member| !member.is_unfinished()).map(Member::listing).collect_vec();
         if !self.heads.seen().covers(&roster.floor()) {
-            self.start_over(&roster.floor(), &members, Some(hub.published()?))?;
+            self.start_over(&roster.floor(), &members, Some(hub.published(&self.identity.keys)?))?;
         }
         self.memo.change(&mut *self.db, |memo| (memo.members, memo.retention) = (members, roster.retention))?;
         if let Some(twin) = roster.peers(self.identity.origin).find(|peer| peer.is_called(self.name())) {
@@ -127,9 +127,7 @@ impl Node {
                 .map(|member| member.slot + 1)
                 .fold(roster.next_slot(), u32::max);
             let listing = hub.db.transact(Transaction::Write, |db| {
-                superseded
-                    .iter()
-                    .try_for_each(|origin| db.query(hub::SQL.get("supersede"), &[(*origin).into()]).map(|_| ()))?;
+                superseded.iter().try_for_each(|origin| hub::run(db, "supersede", &[(*origin).into()]).map(|_| ()))?;
                 for member in &unlisted {
                     let is_free =
                         member.slot != Identity::NO_SLOT && taken.iter().all(|(slot, _)| *slot != member.slot);
@@ -140,11 +138,10 @@ impl Node {
                     taken.push((slot, lane));
                     place = if member.origin == ours.origin { Some((slot, lane)) } else { place };
                 }
-                db.query(
-                    hub::SQL.get("describe"),
-                    &[ours.name.as_str().into(), ours.counters_climb.into(), ours.origin.into()],
-                )
-                .map(|_| ())
+                if listed.is_some_and(|member| member.name != ours.name) {
+                    hub::run(db, "rename", &[ours.name.as_str().into(), ours.origin.into()])?;
+                }
+                hub::run(db, "describe", &[ours.counters_climb.into(), ours.origin.into()]).map(|_| ())
             });
             listing.map_err(|error| match ErrorKind::of(&error) {
                 ErrorKind::Unique => DbError::new(ErrorKind::Busy, "another node is being listed just now").into(),
@@ -159,7 +156,7 @@ impl Node {
         }
         let is_below = !roster.floor().covers(&self.memo.floor);
         if is_below {
-            hub.raise_floor(&self.memo.floor, roster, &Published::read(&mut *self.db)?)?;
+            hub.raise_floor(&self.memo.floor, roster, &Published::read(&mut *self.db)?, &self.identity.keys)?;
         }
         Ok(has_listed || is_below)
     }

@@ -1,7 +1,7 @@
 //! One run: pack, archive, upload, download, apply.
 
 use std::ops::AddAssign;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use hubcap_engine::{Address, DbError, ErrorKind, Open, Transaction};
@@ -12,15 +12,15 @@ use crate::apply::Applied;
 use crate::conflicts;
 use crate::hub::{Hub, Report, Roster};
 use crate::node::{Node, SQL, State};
-use crate::shelf::Shelf;
 use crate::store::{self, Columns};
-use crate::transfer::Transfer;
 
 /// Clocks that differ by less than this are left alone: the link's delay is in the measurement too.
 const CLOCK_TOLERANCE: Millis = 2000;
 
 /// An idle sync writes to the node's database at most this often.
 const CONTACT_INTERVAL: Millis = 60_000;
+
+const VAIN_VISITS: u64 = 4;
 
 #[derive(Default)]
 pub struct SyncOptions {
@@ -87,27 +87,17 @@ impl Node {
     pub fn sync(&mut self, options: &SyncOptions) -> Result<SyncReport> {
         let (mut report, began) = (SyncReport::default(), Instant::now());
         self.arrange_ids(&[], false)?;
-        report.packed = self.pack(&mut report.problems)?;
+        if self.memo.slice.is_some() {
+            self.catch_up(&mut report)?;
+        }
+        report.packed += self.pack(&mut report.problems)?;
         let mut archived = self.archive();
         let mut uploaded = None;
         if !options.offline {
             let origin = self.identity.origin;
-            let exchanged = self.connect_hub(options.hub.as_ref()).and_then(|mut hub| {
-                let (roster, began_at) = self.exchange(&mut hub, began, &mut report).with_context(|| hub.context())?;
-                Ok((hub, roster, began_at))
-            });
-            let hub = exchanged.map_err(|error| report.failure = Some(error)).ok();
+            uploaded = self.visit_hub(options.hub.as_ref(), began, &mut report)?;
             if origin != self.identity.origin {
                 archived = archived.map(|_| None);
-            }
-            if self.memo.recovery.is_none() || hub.is_some() {
-                self.catch_up(&mut report)?;
-                self.take_offers(&mut report)?;
-            }
-            if let Some((mut hub, mut roster, began_at)) = hub {
-                report.failure =
-                    self.report_back(&mut hub, &mut roster, began_at, &mut report).with_context(|| hub.context()).err();
-                uploaded = Some(roster.heads().last_of(self.identity.origin));
             }
         }
         if report.packed.sessions > 0 {
@@ -119,6 +109,44 @@ impl Node {
         )?;
         report.failure = archived.err().or(report.failure);
         self.sum_up(&mut report).map(|()| report)
+    }
+
+    /// Goes again as long as a link that breaks lets something through, and a few times if the hub asks for that or has
+    /// other hosts. Returns this node's last session that the hub is known to have.
+    fn visit_hub(&mut self, address: Option<&Address>, began: Instant, report: &mut SyncReport) -> Result<Option<u32>> {
+        let (mut uploaded, mut vain) = (None, 0);
+        loop {
+            let moved =
+                |node: &Self, report: &SyncReport| report.uploaded.bytes + report.downloaded.bytes + node.mailed.bytes;
+            let (before, mut is_cluster) = (moved(self, report), false);
+            let exchanged = self.connect_hub(address).and_then(|mut hub| {
+                is_cluster = hub.address.is_cluster();
+                let (roster, began_at) = self.exchange(&mut hub, began, report).with_context(|| hub.context())?;
+                Ok((hub, roster, began_at))
+            });
+            if self.memo.recovery.is_none() || exchanged.is_ok() {
+                self.catch_up(report)?;
+                self.take_offers(report)?;
+            }
+            let visited = exchanged.and_then(|(mut hub, mut roster, began_at)| {
+                let reported = self.report_back(&mut hub, &mut roster, began_at, report).with_context(|| hub.context());
+                uploaded = Some(roster.heads().last_of(self.identity.origin));
+                reported
+            });
+            report.failure = visited.err();
+            let has_moved = moved(self, report) > before;
+            vain = if has_moved { 0 } else { vain + 1 };
+            let is_worth_it = |error: &DbError| match error.kind {
+                ErrorKind::Unreachable => has_moved || is_cluster,
+                kind => kind == ErrorKind::Busy && error.rolled_back,
+            };
+            if vain > VAIN_VISITS
+                || !report.failure.as_ref().and_then(|error| error.downcast_ref()).is_some_and(is_worth_it)
+            {
+                return Ok(uploaded);
+            }
+            std::thread::sleep(Duration::from_millis(vain * rand::random_range(50..250)));
+        }
     }
 
     /// All that needs the hub once this node has caught up.
@@ -133,10 +161,8 @@ impl Node {
         self.upload(hub, roster, report)?;
         let Counts { held, conflicts, .. } = self.counts()?;
         let is_loading = self.states.contains(&State::Adopt) || self.memo.recovery.is_some();
-        hub.heartbeat(
-            self.identity.origin,
-            &Report { held, conflicts, seen: self.heads.seen(), is_loading, began_at },
-        )?;
+        let state = Report { held, conflicts, seen: self.heads.seen(), is_loading, began_at };
+        hub.heartbeat(self.identity.origin, &state, roster)?;
         self.prune(hub, roster)
     }
 
@@ -204,14 +230,13 @@ impl Node {
             self.keep_to_blocks()?;
         }
         self.upload(hub, &mut roster, report)?;
-        let mut transfer = Transfer {
-            from: (&mut *hub.db, Shelf::Hub(self.identity.origin)),
-            to: (&mut *self.db, Shelf::Retained),
-            network: self.identity.network,
-            observer: &*self.observer,
-            problems: &mut report.problems,
-        };
-        report.downloaded += transfer.run(&mut self.heads.seen(), &roster.heads(), &|origin| roster.name_of(origin))?;
+        let (mut had, on_hub) = (self.heads.seen(), roster.heads());
+        let damaged = self.transfer(hub, false, &mut report.downloaded).run(&mut had, &on_hub)?;
+        report
+            .problems
+            .extend(damaged.iter().map(|damaged| damaged.describe(&roster.name_of(damaged.session.origin), true)));
+        self.damaged =
+            damaged.iter().filter(|damaged| !damaged.is_only_locked()).map(|damaged| damaged.session).collect();
         if self.settle_longer_lines(hub, &mut roster)? {
             return self.exchange(hub, began, report);
         }
@@ -239,14 +264,11 @@ impl Node {
             .map(|member| SessionId { origin: member.origin, number: self.heads.last_of(member.origin) });
         let forwarded = here.clone().filter(|last| last.origin != self.identity.origin && !on_hub.includes(*last));
         self.memo.change(&mut *self.db, |memo| memo.forwarded.extend(forwarded.map(|last| last.origin)))?;
-        let mut transfer = Transfer {
-            from: (&mut *self.db, Shelf::Retained),
-            to: (&mut *hub.db, Shelf::Hub(self.identity.origin)),
-            network: self.identity.network,
-            observer: &*self.observer,
-            problems: &mut report.problems,
-        };
-        report.uploaded += transfer.run(&mut on_hub, &here.collect(), &|origin| self.heads.name_of(origin))?;
+        let here = here.collect();
+        let damaged = self.transfer(hub, true, &mut report.uploaded).run(&mut on_hub, &here)?;
+        report
+            .problems
+            .extend(damaged.iter().map(|damaged| damaged.describe(&self.name_of(damaged.session.origin), false)));
         roster.members.iter_mut().for_each(|member| member.last_session = on_hub.last_of(member.origin));
         Ok(())
     }

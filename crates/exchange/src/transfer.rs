@@ -4,24 +4,49 @@ use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Result, ensure};
 use hubcap_engine::{Database, DbError, ErrorKind, Transaction};
-use hubcap_model::{Origin, Seen, SessionId};
-use hubcap_session::{HEADER_PART, Header, PART_BYTES, SessionKind};
+use hubcap_model::{Seen, SessionId};
+use hubcap_session::{HEADER_PART, Header, Keys, PART_BYTES, WrongKey};
 use itertools::Itertools;
 
+use crate::node::Identity;
 use crate::shelf::{LAST, Parts, Shelf, Span, sound_header, sound_part, tag};
+use crate::{Observer, Tally, hub};
 
-use crate::{Observer, Tally};
-
+const MOST_BYTES: usize = 4 << 20;
 const SESSIONS_PER_ROUND: u32 = 5000;
 
-/// Copies sessions, a megabyte to a transaction, so that a broken link costs at most that.
+/// Copies sessions in transactions that start at a part and grow to an eighth of what has been sent, so that a link
+/// which keeps breaking wastes no more than that share.
 pub struct Transfer<'a> {
     pub from: (&'a mut dyn Database, Shelf),
     pub to: (&'a mut dyn Database, Shelf),
-    pub network: i64,
+    pub identity: &'a Identity,
     pub observer: &'a dyn Observer,
-    /// Where damaged sessions are reported. Nothing of their origin is copied beyond them.
-    pub problems: &'a mut Vec<String>,
+    /// What has been committed, also if the run then fails.
+    pub tally: &'a mut Tally,
+}
+
+/// A session that could not be read. Nothing of its origin is copied beyond it.
+pub struct Damaged {
+    pub session: SessionId,
+    pub error: anyhow::Error,
+}
+
+impl Damaged {
+    pub fn is_only_locked(&self) -> bool {
+        self.error.is::<WrongKey>()
+    }
+
+    pub fn describe(&self, name: &str, is_on_hub: bool) -> String {
+        let (number, error) = (self.session.number, &self.error);
+        match is_on_hub {
+            true if self.is_only_locked() => format!("session {number} of {name} waits on the hub: {error:#}"),
+            true => format!(
+                "session {number} of {name} is damaged on the hub: {error:#}; a node that has it replaces it at its next sync"
+            ),
+            false => format!("session {number} of {name} is damaged in this node's rpl_blob: {error:#}"),
+        }
+    }
 }
 
 /// A part that the target lacks. A session's header comes after its other parts.
@@ -34,9 +59,21 @@ struct Lacking<'a> {
 }
 
 impl Transfer<'_> {
-    /// Copies what `until` includes and `after` does not, and moves `after` on. `name_of` names an origin in messages.
-    pub fn run(&mut self, after: &mut Seen, until: &Seen, name_of: &dyn Fn(Origin) -> String) -> Result<Tally> {
-        let (mut tally, mut done, mut stopped) = (Tally::default(), after.clone(), HashSet::new());
+    fn keys_for(&self, shelf: Shelf) -> Keys {
+        if matches!(shelf, Shelf::Hub(_)) { self.identity.keys.clone() } else { Keys::default() }
+    }
+
+    /// Uploads a session once more, in place of this node's copy and beside the others'.
+    pub fn replace(&mut self, session: SessionId) -> Result<Vec<Damaged>> {
+        let mut stored = self.from.1.read(self.from.0, &[Span::header(session)])?;
+        let (mut damaged, headers) = (Vec::new(), [self.decode(session, &mut stored)?]);
+        self.to.1.remove(self.to.0, &[Span::of(session)])?;
+        self.copy(&lacking(&headers, &HashSet::new()), &mut damaged).map(|()| damaged)
+    }
+
+    /// Copies what `until` includes and `after` does not, and moves `after` on.
+    pub fn run(&mut self, after: &mut Seen, until: &Seen) -> Result<Vec<Damaged>> {
+        let (mut damaged, mut done, mut stopped) = (Vec::new(), after.clone(), HashSet::new());
         loop {
             let page = |last: SessionId| SessionId {
                 number: last.number.min(done.last_of(last.origin) + SESSIONS_PER_ROUND),
@@ -45,10 +82,9 @@ impl Transfer<'_> {
             let round: Seen = until.iter().filter(|last| !stopped.contains(&last.origin)).map(page).collect();
             let spans = Span::headers_between(&done, &round);
             if spans.is_empty() {
-                return Ok(tally);
+                return Ok(damaged);
             }
             let mut encoded = self.from.1.read(self.from.0, &spans)?;
-            let mut damaged = Vec::new();
             let mut headers = Vec::new();
             for id in spans
                 .iter()
@@ -57,57 +93,52 @@ impl Transfer<'_> {
                 if !stopped.contains(&id.origin) {
                     match self.decode(id, &mut encoded) {
                         Ok(header) => headers.push(header),
-                        Err(error) => damaged.extend(stopped.insert(id.origin).then_some((id, error))),
+                        Err(error) => {
+                            damaged.extend(stopped.insert(id.origin).then_some(Damaged { session: id, error }))
+                        }
                     }
                 }
             }
             let whole = spans.into_iter().map(|span| Span { parts: HEADER_PART..=LAST, ..span }).collect_vec();
-            let present = self.to.1.list(self.to.0, &whole)?;
-            let is_upload = matches!(self.to.1, Shelf::Hub(_));
-            let mut lacking = Vec::new();
-            for (header, encoded) in &headers {
-                let parts = header
-                    .numbered_parts()
-                    .filter(|(part, listed)| !present.contains(&(header.id, *part, tag(listed.hash))));
-                lacking.extend(parts.map(|(part, listed)| Lacking {
-                    header,
-                    part,
-                    bytes: listed.bytes,
-                    encoded: None,
-                }));
-                // A header that has come to the hub since we looked may be another one, which only its key can tell.
-                if (is_upload && header.kind != SessionKind::Letter) || !present.contains(&(header.id, HEADER_PART, 0))
-                {
-                    lacking.push(Lacking { header, part: HEADER_PART, bytes: encoded.len(), encoded: Some(encoded) });
-                }
+            let mut present = self.to.1.list(self.to.0, &whole)?;
+            if matches!(self.to.1, Shelf::Hub(_)) {
+                self.announce_present(&headers, &mut present)?;
             }
-            self.copy(&lacking, &mut tally, &mut damaged)?;
-            for (id, error) in damaged {
-                stopped.insert(id.origin);
-                self.problems.push(format!(
-                    "session {} of {} is damaged in rpl_blob{}: {error:#}; `hubcap replay` its archive file instead",
-                    id.number,
-                    name_of(id.origin),
-                    if matches!(self.from.1, Shelf::Hub(_)) { " on the hub" } else { "" },
-                ));
-            }
+            self.copy(&lacking(&headers, &present), &mut damaged)?;
+            stopped.extend(damaged.iter().map(|damaged| damaged.session.origin));
             round.iter().for_each(|last| done.advance(last));
             round.iter().filter(|last| !stopped.contains(&last.origin)).for_each(|last| after.advance(last));
         }
     }
 
+    /// A header that is on the hub before its time may be another one, and then only its key can refuse ours.
+    fn announce_present(
+        &mut self,
+        headers: &[(Header, Vec<u8>)],
+        present: &mut HashSet<(SessionId, u32, i64)>,
+    ) -> Result<()> {
+        for (header, encoded) in headers {
+            let place = (header.id, HEADER_PART, 0);
+            if present.contains(&place) {
+                let copies = self.to.1.read(self.to.0, &[Span::header(header.id)])?.into_values().concat();
+                if sound_header(copies, &self.identity.keys).is_ok_and(|(_, stored)| stored == *encoded) {
+                    hub::advance(self.to.0, header.id, Header::hash_of(encoded))?;
+                } else {
+                    present.remove(&place);
+                }
+            }
+        }
+        Ok(())
+    }
+
     fn decode(&self, id: SessionId, encoded: &mut Parts) -> Result<(Header, Vec<u8>)> {
-        let (header, bytes) = sound_header(encoded.remove(&(id, HEADER_PART)).unwrap_or_default())?;
-        ensure!(header.id == id && header.network == self.network, "another session stands in its place");
+        let (header, bytes) =
+            sound_header(encoded.remove(&(id, HEADER_PART)).unwrap_or_default(), &self.keys_for(self.from.1))?;
+        ensure!(header.id == id && header.network == self.identity.network, "another session stands in its place");
         Ok((header, bytes))
     }
 
-    fn copy(
-        &mut self,
-        lacking: &[Lacking<'_>],
-        tally: &mut Tally,
-        damaged: &mut Vec<(SessionId, anyhow::Error)>,
-    ) -> Result<()> {
+    fn copy(&mut self, lacking: &[Lacking<'_>], damaged: &mut Vec<Damaged>) -> Result<()> {
         let is_upload = matches!(self.to.1, Shelf::Hub(_));
         let points = if is_upload {
             ["upload.before_commit", "upload.after_commit"]
@@ -116,18 +147,20 @@ impl Transfer<'_> {
         };
         self.observer
             .start(if is_upload { "uploading" } else { "downloading" }, lacking.iter().map(|part| part.bytes).sum());
-        let mut rest = lacking;
+        let (mut rest, mut sent, keys) = (lacking, 0, self.keys_for(self.to.1));
         while !rest.is_empty() {
             let mut bytes = 0;
             let fitting = rest.iter().take_while(|part| {
                 bytes += part.bytes;
-                bytes <= PART_BYTES
+                bytes <= (sent / 8).clamp(PART_BYTES, MOST_BYTES)
             });
             let batch = rest.split_off(..fitting.count().max(1)).unwrap_or_default();
             let mut read = self.from.1.read(self.from.0, &spans_of(batch))?;
-            let (mut parts, mut completed) = (Vec::new(), BTreeMap::new());
+            let (mut parts, mut completed, mut tally) = (Vec::new(), BTreeMap::new(), Tally::default());
             for &Lacking { header, part, bytes, encoded } in batch {
-                if damaged.iter().any(|(id, _)| id.origin == header.id.origin && id.number <= header.id.number) {
+                if damaged.iter().any(|Damaged { session, .. }| {
+                    session.origin == header.id.origin && session.number <= header.id.number
+                }) {
                     continue;
                 }
                 let data = match encoded {
@@ -135,12 +168,12 @@ impl Transfer<'_> {
                         completed.insert(header.id.origin, (header.id, Header::hash_of(encoded)));
                         tally.sessions += 1;
                         tally.rows += header.rows();
-                        encoded.to_vec()
+                        keys.seal(encoded)
                     }
                     None => match sound_part(read.remove(&(header.id, part)).unwrap_or_default(), header, part) {
                         Ok(data) => data,
                         Err(error) => {
-                            damaged.push((header.id, error));
+                            damaged.push(Damaged { session: header.id, error });
                             continue;
                         }
                     },
@@ -151,21 +184,38 @@ impl Transfer<'_> {
             let (shelf, observer) = (self.to.1, self.observer);
             self.to.0.transact(Transaction::Write, |db| {
                 shelf.write(db, parts).map_err(|error| match ErrorKind::of(&error) {
-                    ErrorKind::Unique => {
-                        DbError::new(ErrorKind::Busy, "another node is uploading the same session").into()
+                    ErrorKind::Unique => DbError {
+                        rolled_back: true,
+                        ..DbError::new(ErrorKind::Busy, "another node is uploading the same session")
                     }
+                    .into(),
                     _ => error,
                 })?;
                 for (session, hash) in completed.into_values().filter(|_| is_upload) {
-                    crate::hub::advance(db, session, hash)?;
+                    hub::advance(db, session, hash)?;
                 }
                 observer.reached(points[0])
             })?;
+            *self.tally += tally;
+            sent += tally.bytes;
             observer.reached(points[1])?;
             observer.advance(batch.iter().map(|part| part.bytes).sum());
         }
         Ok(())
     }
+}
+
+fn lacking<'a>(headers: &'a [(Header, Vec<u8>)], present: &HashSet<(SessionId, u32, i64)>) -> Vec<Lacking<'a>> {
+    let mut lacking = Vec::new();
+    for (header, encoded) in headers {
+        let parts =
+            header.numbered_parts().filter(|(part, listed)| !present.contains(&(header.id, *part, tag(listed.hash))));
+        lacking.extend(parts.map(|(part, listed)| Lacking { header, part, bytes: listed.bytes, encoded: None }));
+        if !present.contains(&(header.id, HEADER_PART, 0)) {
+            lacking.push(Lacking { header, part: HEADER_PART, bytes: encoded.len(), encoded: Some(encoded) });
+        }
+    }
+    lacking
 }
 
 /// Whole sessions in a row share a span, so that many small ones take one query.

@@ -154,11 +154,11 @@ impl Node {
             let mut transfer = Transfer {
                 from,
                 to,
-                network: self.identity.network,
+                identity: &self.identity,
                 observer: &*self.observer,
-                problems: &mut report.problems,
+                tally: &mut report.downloaded,
             };
-            transfer.run(&mut self.heads.seen(), &wanted, &|origin| peer.heads.name_of(origin))?;
+            transfer.run(&mut self.heads.seen(), &wanted)?;
             let (header, Letter::Answer(replies)) = Letter::read(&mut *self.db, letter)? else {
                 bail!("rpl_blob has been edited")
             };

@@ -8,6 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use crate::Header;
+use crate::{Keys, MAX_HEADER_BYTES};
 
 pub const EXTENSION: &str = "hubcap";
 
@@ -39,7 +40,7 @@ pub struct SessionFile {
 
 impl SessionFile {
     /// Checks the header and the file's length. Each part is checked when it is read.
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path, keys: &Keys) -> Result<Self> {
         ensure!(has_magic(path)?, "it is not a hubcap session file, or its start is damaged");
         let mut file = BufReader::new(File::open(path)?);
         let length = file.get_ref().metadata()?.len();
@@ -49,8 +50,13 @@ impl SessionFile {
         let header_length = u32::from_le_bytes(header_length);
         let mut end = file.stream_position()? + u64::from(header_length);
         ensure!(end <= length, "it is cut short");
+        ensure!(
+            header_length as usize <= 2 * MAX_HEADER_BYTES,
+            "its header is larger than the limit of {MAX_HEADER_BYTES} bytes"
+        );
         let mut encoded_header = vec![0; header_length as usize];
         file.read_exact(&mut encoded_header)?;
+        let encoded_header = keys.open(encoded_header)?;
         let header = Header::decode(&encoded_header)?;
         let mut offsets = Vec::new();
         for part in &header.parts {
@@ -69,7 +75,13 @@ impl SessionFile {
             .context("it is damaged")
     }
 
-    /// The parts, checked and joined.
+    /// The blob in `parts`.
+    pub fn blob(&mut self, parts: &Range<u32>) -> Result<Vec<u8>> {
+        let stored = self.read(parts.clone())?;
+        self.header.open_blob(parts, stored)
+    }
+
+    /// The parts as they are stored, checked and joined.
     pub fn read(&mut self, parts: Range<u32>) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         for number in parts {

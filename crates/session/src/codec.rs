@@ -72,15 +72,28 @@ pub fn compress<'a>(streams: impl IntoIterator<Item = &'a [u8]>) -> Result<Vec<u
 
 /// The frames' contents, joined.
 pub fn decompress(frames: &[u8]) -> Result<Vec<u8>> {
-    let mut bytes = Vec::with_capacity(frames.len() * 4);
+    decompress_within(frames, MAX_BLOB_BYTES)
+}
+
+/// Each frame declares its size, and zstd holds it to that, so too much is refused before any of it is made.
+pub fn decompress_within(frames: &[u8], limit: usize) -> Result<Vec<u8>> {
+    let (mut rest, mut declared) = (frames, 0_u64);
+    while !rest.is_empty() {
+        let size = zstd::zstd_safe::get_frame_content_size(rest).ok().flatten();
+        let length = zstd::zstd_safe::find_frame_compressed_size(rest).ok();
+        let (size, after) = size.zip(length.and_then(|length| rest.get(length..))).context("it does not decompress")?;
+        (rest, declared) = (after, declared.saturating_add(size));
+    }
+    ensure!(declared <= limit as u64, "it is larger than the limit of {limit} bytes");
+    let mut bytes = Vec::with_capacity(usize::try_from(declared)?.min(frames.len() * 64));
     // Making a context takes longer than decoding a small session.
     thread_local!(static CONTEXT: RefCell<DCtx<'static>> = RefCell::new(DCtx::create()));
     let read = CONTEXT.with_borrow_mut(|context| {
         let _ = context.reset(ResetDirective::SessionOnly);
-        zstd::stream::Decoder::with_context(frames, context).take(MAX_BLOB_BYTES as u64 + 1).read_to_end(&mut bytes)
+        zstd::stream::Decoder::with_context(frames, context).take(declared + 1).read_to_end(&mut bytes)
     });
     read.context("it does not decompress")?;
-    ensure!(bytes.len() <= MAX_BLOB_BYTES, "it is larger than the limit of {MAX_BLOB_BYTES} bytes");
+    ensure!(bytes.len() as u64 == declared, "it does not decompress to its size");
     Ok(bytes)
 }
 

@@ -6,12 +6,18 @@ use anyhow::{Context, Result, bail, ensure};
 use hubcap_model::{Dialect, Key, Millis, Seen, SessionId, Table, Value};
 use serde::{Deserialize, Serialize};
 
+use crate::Secret;
 use crate::codec::{self, Hash};
 
 pub const FORMAT_VERSION: u8 = 1;
 
 /// A blob is stored and sent in parts of at most this size, so a large value spans several.
-pub const PART_BYTES: usize = 1 << 20;
+pub const PART_BYTES: usize = 1 << 18;
+
+/// No engine has more than 4,096 columns in a table. Every header lists each node that has had a session.
+pub const MAX_COLUMNS: usize = 4096;
+pub const MAX_NODES: usize = 100_000;
+pub const MAX_HEADER_BYTES: usize = 32 << 20;
 
 /// The header is part 0 of its session. It is stored last, so its presence says that the session is whole.
 pub const HEADER_PART: u32 = 0;
@@ -40,6 +46,8 @@ pub struct Header {
     pub receipt_parts: Range<u32>,
     /// Part 1 comes first.
     pub parts: Vec<Part>,
+    /// What the blobs are encrypted under, if they are.
+    pub secret: Option<Secret>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -157,10 +165,24 @@ impl Header {
         Ok(())
     }
 
+    /// `stored` are the `parts`, checked and joined.
+    pub fn open_blob(&self, parts: &Range<u32>, stored: Vec<u8>) -> Result<Vec<u8>> {
+        self.secret
+            .as_ref()
+            .filter(|_| !parts.is_empty())
+            .map(|secret| secret.decrypt_blob(parts.start, &stored))
+            .unwrap_or(Ok(stored))
+    }
+
     /// The preamble, the compressed fields, and the SHA-256 of both, which is the session's hash.
     pub fn encode(&self) -> Result<Vec<u8>> {
-        let mut bytes = PREAMBLE.to_vec();
-        bytes.extend(codec::compress([codec::to_bytes(self).as_slice()])?);
+        let (mut bytes, fields) = (PREAMBLE.to_vec(), codec::to_bytes(self));
+        self.check_limits()?;
+        ensure!(
+            fields.len() <= MAX_HEADER_BYTES,
+            "a session's header is larger than the limit of {MAX_HEADER_BYTES} bytes"
+        );
+        bytes.extend(codec::compress([fields.as_slice()])?);
         bytes.extend(Hash::of(&bytes).0);
         Ok(bytes)
     }
@@ -171,7 +193,9 @@ impl Header {
         let Some(fields) = covered.strip_prefix(&PREAMBLE) else {
             bail!("it was packed by a newer hubcap; upgrade this one");
         };
-        let header: Self = codec::from_bytes(&codec::decompress(fields)?).context("its header is malformed")?;
+        let header: Self = codec::from_bytes(&codec::decompress_within(fields, MAX_HEADER_BYTES)?)
+            .context("its header is malformed")?;
+        header.check_limits()?;
         ensure!(header.is_consistent(), "its header contradicts itself");
         Ok(header)
     }
@@ -179,6 +203,21 @@ impl Header {
     /// The hash of an encoded header.
     pub fn hash_of(encoded: &[u8]) -> Hash {
         encoded.last_chunk().copied().map(Hash).unwrap_or_default()
+    }
+
+    fn check_limits(&self) -> Result<()> {
+        let columns = |table: &TableChanges| {
+            let defined = table.definition.as_ref().map_or(0, |definition| definition.table.columns.len());
+            defined.max(table.layout.key.len() + table.layout.fields.len())
+        };
+        ensure!(
+            self.tables.iter().all(|table| columns(table) <= MAX_COLUMNS),
+            "a table has more than the limit of {MAX_COLUMNS} columns"
+        );
+        ensure!(self.seen.iter().count() <= MAX_NODES, "the network has more than the limit of {MAX_NODES} nodes");
+        let is_small = |blob: &BlobEntry| blob.parts.len() <= 2 * codec::MAX_BLOB_BYTES / PART_BYTES;
+        ensure!(self.blobs().all(is_small), "a blob is larger than the limit of {} bytes", codec::MAX_BLOB_BYTES);
+        Ok(())
     }
 
     fn is_consistent(&self) -> bool {
@@ -191,6 +230,8 @@ impl Header {
         };
         self.id.number.checked_sub(1) == Some(self.seen.last_of(self.id.origin))
             && (self.kind == SessionKind::Letter) == (self.id.origin.0 < 0)
+            && self.seen.iter().is_sorted_by(|a, b| a.origin < b.origin)
+            && self.tables.iter().all(|table| !table.layout.key.is_empty())
             && self.parts.iter().all(|part| part.bytes <= PART_BYTES)
             && self.blobs().map(|blob| &blob.parts).chain([&self.notes, &self.receipt_parts]).all(is_listed)
             && self.blobs().all(|blob| blob.rows <= crate::blob::MAX_ROWS)

@@ -148,6 +148,7 @@ fn the_golden_file_reads_as_it_always_has() {
         notes: 2..3,
         receipts: vec![1, 2, 7, 0, 0, 0],
         receipt_parts: 0..0,
+        secret: None,
         parts: parts.iter().map(|part| Part { bytes: part.len(), hash: Hash::of(part) }).collect(),
     };
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/version-1.hubcap");
@@ -157,9 +158,41 @@ fn the_golden_file_reads_as_it_always_has() {
         std::fs::write(&path, [bytes, parts.concat()].concat()).unwrap();
     }
 
-    let mut file = SessionFile::open(&path).unwrap();
+    let mut file = SessionFile::open(&path, &Keys::default()).unwrap();
     // Another zstd may compress to other bytes, so the parts' sizes and hashes are the file's own.
     assert_eq!(file.header, Header { parts: file.header.parts.clone(), ..header });
     assert_eq!(blob::decode(&layout(), &PLACES, &file.read(1..2).unwrap()).unwrap(), changes);
     assert_eq!(codec::unpack::<Vec<Note>>(&file.read(2..3).unwrap()).unwrap(), notes);
+}
+
+#[test]
+fn input_past_a_limit_is_refused_before_it_is_unpacked() {
+    let megabyte = codec::compress([&vec![0; 1 << 20][..]]).unwrap();
+    let refusal = |frames: &[u8]| blob::decode(&layout(), &PLACES, frames).unwrap_err().to_string();
+    assert!(refusal(&megabyte.repeat(100_000)).contains("larger than the limit"));
+    let mut undeclared = codec::compressing(Vec::new()).unwrap();
+    std::io::Write::write_all(&mut undeclared, &vec![0; 1 << 20]).unwrap();
+    assert!(refusal(&undeclared.finish().unwrap()).contains("does not decompress"));
+
+    let id = SessionId { origin: Origin(1), number: 1 };
+    let wide = Layout { fields: vec![layout().fields[0].clone(); MAX_COLUMNS], ..layout() };
+    let headers = [
+        Header {
+            id,
+            tables: vec![TableChanges { layout: wide, definition: None, blobs: Vec::new() }],
+            ..Header::default()
+        },
+        Header {
+            id,
+            seen: (2..).take(MAX_NODES + 1).map(|origin| SessionId { origin: Origin(origin), number: 1 }).collect(),
+            ..Header::default()
+        },
+        Header { id, receipts: vec![0; MAX_HEADER_BYTES], ..Header::default() },
+    ];
+    for header in headers {
+        let mut bytes = [&[1, 0, 0][..], &codec::pack(&header).unwrap()].concat();
+        bytes.extend(Hash::of(&bytes).0);
+        assert!(format!("{:#}", Header::decode(&bytes).unwrap_err()).contains("the limit of"));
+        assert!(header.encode().is_err());
+    }
 }

@@ -16,7 +16,7 @@ crate::cases![
     syncs_under_steady_writers_lose_nothing,
 ];
 
-const POINTS: [&str; 10] = [
+pub const POINTS: [&str; 10] = [
     "pack.before_commit",
     "pack.after_commit",
     "archive.before_rename",

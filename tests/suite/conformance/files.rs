@@ -8,7 +8,7 @@ crate::cases![
     a_damaged_cut_or_foreign_file_is_refused_by_name,
     a_session_that_came_as_a_file_is_passed_on_to_the_hub,
     inspect_shows_header_and_rows,
-    a_damaged_blob_on_the_hub_applies_nothing,
+    a_damaged_blob_on_the_hub_applies_nothing_and_is_replaced,
 ];
 
 /// Three sessions of `a`, which the hub does not get.
@@ -84,15 +84,17 @@ fn inspect_shows_header_and_rows(net: &mut Net) {
     assert_eq!((&json["rows"][0]["differences"]["stock"], &json["rows"][1]["op"]), (&(-3).into(), &"delete".into()));
 }
 
-fn a_damaged_blob_on_the_hub_applies_nothing(net: &mut Net) {
+fn a_damaged_blob_on_the_hub_applies_nothing_and_is_replaced(net: &mut Net) {
     let [a, b, c] = net.star(ITEM, TEA, &[]);
     a.sql("UPDATE item SET price = 8 WHERE id = 1");
     c.sql("UPDATE item SET price = 9 WHERE id = 2");
-    c.sync();
-    a.sync();
+    [&c, &a, &c].iter().for_each(|node| _ = node.sync());
     net.hub.sql("UPDATE rpl_blob SET data = 'junk' WHERE session_number = 2 AND part = 1");
     b.hubcap("sync", &[]).expect(3).says("session 2 of a is damaged");
     assert_eq!(b.rows(ITEMS), "1,tea,3,10; 2,jam,9,20");
-    b.hubcap("replay", &[&a.archive()[1]]).expect(0);
-    converge(&[&a, &b], ITEMS, "1,tea,8,10; 2,jam,9,20");
+    // Its origin stays away, but c has had it since before the damage.
+    c.sync().says("replaced session 2 of a");
+    converge(&[&b, &c], ITEMS, "1,tea,8,10; 2,jam,9,20");
+    assert_eq!(net.hub.number("SELECT COUNT(*) FROM rpl_hub_mail"), 0);
+    super::prune(net, &[&a, &b, &c]);
 }

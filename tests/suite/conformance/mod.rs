@@ -11,11 +11,13 @@ mod joining;
 mod merging;
 mod numbering;
 mod reviewing;
+mod secrecy;
 mod tables;
 mod upgrading;
 mod verifying;
 
 pub use constraints::shop;
+pub use crashes::{POINTS, await_lock};
 pub use housekeeping::prune;
 pub use joining::own_objects;
 
@@ -30,6 +32,7 @@ pub const ALL: &[&[crate::Case]] = &[
     applications::CASES,
     admission::CASES,
     tables::CASES,
+    secrecy::CASES,
     verifying::CASES,
     upgrading::CASES,
     disasters::CASES,

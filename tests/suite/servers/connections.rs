@@ -1,18 +1,19 @@
-use std::io::{Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 
 use hubcap_model::Dialect;
 
 use crate::conformance::{ITEM, ITEMS, TEA};
 use crate::harness::{Db, Engine, Net, Run, converge};
+use crate::proxy::{Fault, relay};
 
 crate::cases![
     a_password_comes_from_the_address_a_variable_or_a_file,
     a_link_that_hangs_or_is_refused_exits_with_4,
     an_idle_sync_and_many_small_sessions_take_few_round_trips,
+    a_large_session_crosses_a_link_that_keeps_breaking,
+    an_address_may_have_several_hosts,
 ];
 
 /// What Firebird has no counterpart of.
@@ -108,49 +109,11 @@ fn a_password_comes_from_the_address_a_variable_or_a_file(net: &mut Net) {
     }
 }
 
-#[derive(Default)]
-struct Traffic {
-    bytes: AtomicUsize,
-    /// How often the direction has changed.
-    turns: AtomicUsize,
-}
-
-/// Relays one connection to the hub, and goes silent after `limit` bytes. Returns its address.
-fn relay(hub: &Db, limit: usize) -> (String, Arc<Traffic>) {
-    let (listener, traffic) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Traffic>::default());
-    let address =
-        hub.address.replace(&format!(":{}/", hub.port()), &format!(":{}/", listener.local_addr().unwrap().port()));
-    let (target, counted) = (format!("127.0.0.1:{}", hub.port()), Arc::clone(&traffic));
-    std::thread::spawn(move || {
-        let (client, server) = (listener.accept().unwrap().0, TcpStream::connect(target).unwrap());
-        let pump = |mut from: &TcpStream, mut to: &TcpStream, direction: usize| {
-            let mut buffer = vec![0; 1 << 16];
-            to.set_nodelay(true).unwrap();
-            while let Ok(length @ 1..) = from.read(&mut buffer) {
-                let _ = counted.turns.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |turns| {
-                    (turns % 2 == direction).then_some(turns + 1)
-                });
-                if counted.bytes.fetch_add(length, Ordering::SeqCst) + length <= limit
-                    && to.write_all(&buffer[..length]).is_err()
-                {
-                    break;
-                }
-            }
-            let _ = to.shutdown(Shutdown::Both);
-        };
-        std::thread::scope(|scope| {
-            scope.spawn(|| pump(&client, &server, 0));
-            pump(&server, &client, 1);
-        });
-    });
-    (address, traffic)
-}
-
 fn a_link_that_hangs_or_is_refused_exits_with_4(net: &mut Net) {
     let a = shop(net);
     a.sql("INSERT INTO item VALUES (3, hex(randomblob(20000)), 1, 1)");
     for limit in [0, 300, 1500, 9000] {
-        let (address, _) = relay(&net.hub, limit);
+        let (address, _) = relay(&net.hub, Fault::StallAfter(limit));
         a.hubcap("sync", &["--hub", &format!("{address}?timeout=1")]).expect(4);
     }
     let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
@@ -168,7 +131,7 @@ fn an_idle_sync_and_many_small_sessions_take_few_round_trips(net: &mut Net) {
     others.iter().for_each(|node| _ = net.install(node, &[]).expect(0));
     a.sync();
     let cost = |node: &Db| {
-        let (address, traffic) = relay(&net.hub, usize::MAX);
+        let (address, traffic) = relay(&net.hub, Fault::None);
         node.hubcap("sync", &["--hub", &address]).expect(0);
         (traffic.turns.load(Ordering::SeqCst) / 2, traffic.bytes.load(Ordering::SeqCst))
     };
@@ -182,4 +145,30 @@ fn an_idle_sync_and_many_small_sessions_take_few_round_trips(net: &mut Net) {
     }
     let (up, down) = (cost(&a).0, cost(&others[0]).0);
     assert!(up.max(down) <= idle + 10, "{up} round trips up and {down} down, against {idle}");
+}
+
+fn a_large_session_crosses_a_link_that_keeps_breaking(net: &mut Net) {
+    let megabytes: usize = std::env::var("HUBCAP_MEGABYTES").map_or(8, |text| text.parse().unwrap());
+    let [a, b] = ["a", "b"].map(|name| net.db_on(Engine::SQLITE, name));
+    a.sql("CREATE TABLE scan (id INTEGER PRIMARY KEY, bytes BLOB)");
+    [&a, &b].iter().for_each(|node| _ = net.install(node, &["--all"]).expect(0));
+    a.sql(&format!("INSERT INTO scan VALUES (1, randomblob({0})), (2, randomblob({0}))", megabytes * 500_000));
+    for node in [&a, &b] {
+        let (address, traffic) = relay(&net.hub, Fault::CutAfter(2_000_000));
+        node.hubcap("sync", &["--hub", &address]).expect(0);
+        let sent = traffic.bytes.load(Ordering::SeqCst);
+        eprintln!("{sent} bytes for {megabytes} MB");
+        assert!(sent <= megabytes * 1_200_000);
+    }
+    assert!(a.query("SELECT * FROM scan") == b.query("SELECT * FROM scan"));
+}
+
+fn an_address_may_have_several_hosts(net: &mut Net) {
+    let a = shop(net);
+    let (broken, _traffic) = relay(&net.hub, Fault::CutAfter(0));
+    let first = broken.split_once('@').unwrap().1.split_once('/').unwrap().0;
+    a.hubcap("install", &["--hub", &net.hub.address.replacen('@', &format!("@{first}, "), 1)]).expect(0);
+    a.sql("UPDATE item SET price = 9");
+    a.sync().says("uploaded 1 session");
+    assert!(a.rows("SELECT hub FROM rpl_node").contains(&format!("@{first},127.0.0.1:")));
 }

@@ -3,13 +3,11 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use hubcap_engine::{Address, Open};
 use hubcap_model::Value;
 use itertools::Itertools;
 
 use crate::conformance::{ITEM, ITEMS, STOCK, TEA};
 use crate::harness::{Db, Engine, Net, Run, command, converge, file_of, settle};
-use crate::script;
 
 crate::cases![
     every_type_arrives_exactly,
@@ -28,7 +26,6 @@ crate::cases![
     replaced_guards_lose_nothing_of_a_connected_program,
     a_run_holds_no_garbage_back,
     a_node_survives_backup_and_restore,
-    the_hubs_account_needs_only_the_hubs_tables,
     a_server_that_does_not_encrypt_needs_asking_for,
     the_accounting_example_runs,
     triggers_that_cannot_be_undone_are_named,
@@ -370,21 +367,6 @@ fn a_node_survives_backup_and_restore(net: &mut Net) {
     [&a, &b].iter().for_each(|node| node.sql("INSERT INTO sale (n) VALUES (3)"));
     converge(&[&a, &b], "SELECT stock, (SELECT COUNT(*) FROM sale) FROM item WHERE id = 1", "0,5");
     a.hubcap("check", &[]).expect(0);
-}
-
-fn the_hubs_account_needs_only_the_hubs_tables(net: &mut Net) {
-    net.hub.sql("CREATE TABLE secret (n INTEGER)");
-    let [a] = net.star(ITEM, TEA, &[]);
-    net.hub.sql("GRANT SELECT, UPDATE ON rpl_hub TO till; GRANT ALL ON rpl_hub_mail TO till; GRANT SELECT, INSERT, UPDATE, DELETE ON rpl_hub_nodes TO till; GRANT SELECT, INSERT, DELETE ON rpl_blob TO till");
-    let (b, hub) = (net.db("b"), net.hub.address_for("till"));
-    b.hubcap("install", &["--hub", &hub, "--node", "b"]).expect(0);
-    b.sql("UPDATE item SET price = 8");
-    converge(&[&b, &a], "SELECT DISTINCT price FROM item", "8");
-    Run::of(command(net.dir.path(), &["status", &hub])).expect(0);
-    let mut till = Address::parse(&hub).unwrap().open(Open::Existing).unwrap();
-    for sql in ["SELECT * FROM secret", "CREATE TABLE mine (n INTEGER)", "DROP TABLE rpl_blob"] {
-        assert!(script::run(&mut *till, sql).is_err(), "{sql}");
-    }
 }
 
 fn a_server_that_does_not_encrypt_needs_asking_for(net: &mut Net) {

@@ -10,7 +10,7 @@ use hubcap_engine::{Address, Open};
 use hubcap_model::Dialect;
 
 use crate::conformance::{ITEM, ITEMS, STOCK, TEA};
-use crate::harness::{Db, Net, Run, command, converge, settle};
+use crate::harness::{Db, Engine, Net, Run, command, converge, settle};
 use crate::script;
 
 crate::cases![
@@ -21,6 +21,7 @@ crate::cases![
     the_application_needs_no_rights_on_our_tables,
     check_prints_the_grants_that_are_missing,
     a_counter_that_gains_decimals_adds_them_up,
+    a_nodes_hub_account_reaches_only_its_own_uploads,
 ];
 
 fn a_transaction_that_stays_open_arrives_and_is_not_overwritten(net: &mut Net) {
@@ -64,7 +65,7 @@ fn cascades_of_any_depth_are_captured(net: &mut Net) {
         INSERT INTO clerk VALUES (1, 1, NULL), (2, 2, NULL), (3, 2, NULL), (4, 2, 3), (5, 2, 4)";
     let [a] = net.star(&schema, rows, &[]);
     // Without the cascades, so that only what was captured can make it equal.
-    let b = net.db_on(crate::harness::Engine::SQLITE, "b");
+    let b = net.db_on(Engine::SQLITE, "b");
     b.sql("CREATE TABLE region (id INT PRIMARY KEY); CREATE TABLE shop (region INT, n INT, PRIMARY KEY (region, n));
         CREATE TABLE till (id INT PRIMARY KEY, region INT, n INT); CREATE TABLE clerk (id INT PRIMARY KEY, till INT, boss INT)");
     net.install(&b, &[]).expect(0);
@@ -162,4 +163,60 @@ fn a_counter_that_gains_decimals_adds_them_up(net: &mut Net) {
         node.sql("UPDATE item SET stock = stock - 0.0625");
     }
     converge(&[&a, &b], "SELECT stock FROM item ORDER BY id", "9.875; 19.875");
+}
+
+fn a_nodes_hub_account_reaches_only_its_own_uploads(net: &mut Net) {
+    net.hub.sql("CREATE TABLE secret (n INTEGER)");
+    let ([a], b) = (net.star(ITEM, TEA, &[]), net.db_on(Engine::SQLITE, "b'{x}"));
+    let dialect = net.hub.engine.dialect;
+    let account =
+        if dialect == Dialect::Firebird { "till".to_owned() } else { format!("n{:x}", rand::random::<u32>()) };
+    let script = net.hub.hubcap("grants", &["--node", &b.name, "--account", &account]).expect(0).out;
+    let mut admin = net.hub.engine.admin(Some(net.hub.database()));
+    match dialect {
+        Dialect::Postgres => admin.run(&script).unwrap(),
+        Dialect::Firebird => _ = firebird::isql(&[&firebird::native_address(&net.hub)], script.as_bytes()),
+        _ => {
+            let mut client = std::process::Command::new("mariadb");
+            client.args([
+                "--no-defaults",
+                "-h127.0.0.1",
+                "-uroot",
+                "-P",
+                net.hub.port(),
+                net.hub.database(),
+                "-e",
+                &format!("{script} ALTER USER {account} ACCOUNT UNLOCK"),
+            ]);
+            Run::of(client).expect(0);
+        }
+    }
+    let hub = net.hub.address_for(&account);
+    b.hubcap("install", &["--hub", &hub, "--node", &b.name]).expect(0);
+    b.sql("UPDATE item SET price = 8");
+    b.hubcap("verify", &[]).expect(4);
+    converge(&[&b, &a], "SELECT DISTINCT price FROM item", "8");
+
+    let (mut ours, theirs) =
+        (Address::parse(&hub).unwrap().open_hub(Open::Existing).unwrap(), a.number("SELECT origin FROM rpl_node"));
+    let uploads = || net.hub.number(&format!("SELECT COUNT(*) FROM rpl_blob WHERE holder = {theirs}"));
+    let before = uploads();
+    // PostgreSQL passes over the rows, and the others refuse.
+    let _ = ours.run(&format!("DELETE FROM rpl_blob WHERE holder = {theirs}"));
+    let forged = format!("INSERT INTO rpl_blob VALUES ({theirs}, 9, 0, {theirs}, 0, 'forged')");
+    for sql in [
+        "SELECT * FROM secret",
+        "UPDATE rpl_blob SET data = 'junk'",
+        "UPDATE rpl_hub_nodes SET name = 'b'",
+        "DELETE FROM rpl_hub_nodes",
+        &forged,
+    ] {
+        assert!(ours.run(sql).is_err(), "{sql}");
+    }
+    assert!(before > 0 && uploads() == before);
+    let c = net.db_on(Engine::SQLITE, "c");
+    net.install(&c, &[]).expect(0);
+    c.sql("DELETE FROM item WHERE id = 2");
+    c.hubcap("uninstall", &[]).expect(0);
+    crate::conformance::prune(net, &[&b, &a]);
 }

@@ -11,6 +11,8 @@ crate::cases![
     a_copy_can_be_uninstalled_without_a_trace,
     an_archive_that_cannot_be_written_is_caught_up_with,
     wrong_usage_exits_with_2_and_help_has_examples,
+    a_large_apply_lets_the_application_in_and_resumes,
+    a_large_network_follows_its_list_of_nodes_by_its_changes,
 ];
 
 fn an_absent_hub_is_caught_up_with_later(net: &mut Net) {
@@ -103,8 +105,61 @@ fn wrong_usage_exits_with_2_and_help_has_examples(net: &mut Net) {
         "snapshot",
         "retire",
         "retention",
+        "keygen",
+        "grants",
         "uninstall",
     ] {
         run(&[verb, "--help"]).expect(0).says("Example").says(&format!("  hubcap {verb}"));
     }
+}
+
+fn a_large_apply_lets_the_application_in_and_resumes(net: &mut Net) {
+    let schema = "CREATE TABLE bill (id INT PRIMARY KEY, total INT); CREATE TABLE line (id INT PRIMARY KEY, bill INT REFERENCES bill);
+        CREATE INDEX by_bill ON line (bill)";
+    let rows = "WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 30000) INSERT INTO bill SELECT i, 0 FROM n;
+        INSERT INTO line SELECT id, id FROM bill";
+    let ([a], b) = (net.star(schema, rows, &["--counter", "bill.total"]), net.db("b"));
+    b.sql(schema);
+    // These make sure that no machine gets through in one slice.
+    for (table, event) in [("bill", "INSERT"), ("bill", "UPDATE"), ("line", "DELETE")] {
+        b.trigger(&format!("slow_{event}"), event, table, "1", "SELECT length(randomblob(20000))");
+    }
+    let hub = net.hub.address.clone();
+    b.stop_at("slice.after_commit", "install", &["--hub", &hub, "--node", "b"]).kill();
+    assert!((1..60_000).contains(&b.number("SELECT (SELECT COUNT(*) FROM bill) + (SELECT COUNT(*) FROM line)")));
+    converge(&[&b, &a], "SELECT COUNT(*) FROM line", "30000");
+
+    a.sql("UPDATE bill SET total = total + 1; DELETE FROM line WHERE id > 2000; DELETE FROM bill WHERE id > 25000");
+    a.sync();
+    let mut runs = 0;
+    while b.number("SELECT COUNT(*) FROM line") > 25_000 {
+        let sync = b.stop_at("slice.after_commit", "sync", &[]);
+        b.sql("UPDATE bill SET total = total + 100 WHERE id IN (1, 24999)");
+        assert_eq!(b.number("SELECT COUNT(*) FROM line WHERE bill NOT IN (SELECT id FROM bill)"), 0);
+        sync.kill();
+        runs += 1;
+    }
+    b.sql("INSERT INTO line VALUES (0, 25001)");
+    converge(
+        &[&b, &a],
+        "SELECT COUNT(*), SUM(total) FROM bill WHERE id <= 25000",
+        &format!("25000,{}", 25_000 + 200 * runs),
+    );
+    converge(&[&b, &a], "SELECT COUNT(*) FROM line, bill WHERE bill.id = bill", "2001");
+}
+
+fn a_large_network_follows_its_list_of_nodes_by_its_changes(net: &mut Net) {
+    let [a, b] = net.star(ITEM, TEA, STOCK);
+    let others: Vec<_> = (0..32).map(|nth| net.db(&format!("shop{nth}"))).collect();
+    others.iter().for_each(|node| _ = net.install(node, &[]).expect(0));
+    let sell = |node: &crate::harness::Db| {
+        node.sql("UPDATE item SET stock = stock - 1");
+        node.sync();
+    };
+    [&a, &b, &a, &others[0]].into_iter().for_each(sell);
+    let backup = net.copy_of(&net.hub, "backup");
+    [&b, &a, &b].into_iter().for_each(sell);
+    net.hub.restore(&backup);
+    converge(&[&a, &b, &others[31]], ITEMS, "1,tea,3,3; 2,jam,5,13");
+    assert_eq!(net.hub.hubcap("status", &["--json"]).json()["nodes"][1]["backlog"], 0);
 }

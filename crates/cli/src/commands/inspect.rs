@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use hubcap_session::archive::SessionFile;
-use hubcap_session::{Change, Header, Layout, Note, SessionKind, blob, codec};
+use hubcap_session::{Change, Header, Keys, Layout, Note, SessionKind, blob, codec};
 use itertools::Itertools;
 use serde_json::json;
 
@@ -15,6 +15,9 @@ use crate::output::{count, json_key, json_row, time};
 #[command(after_help = "Example:\n  hubcap inspect shop1.db-archive/shop1-000002-*.hubcap --json")]
 pub struct Inspect {
     file: PathBuf,
+    /// The network's key file, if it has one
+    #[arg(long, value_name = "FILE")]
+    key_file: Option<PathBuf>,
     /// Print one JSON document
     #[arg(long)]
     json: bool,
@@ -24,13 +27,13 @@ impl Inspect {
     pub fn run(self) -> Result<Exit> {
         // The whole file is checked first, so that half a document is never printed.
         let open = || {
-            let mut file = SessionFile::open(&self.file)?;
+            let mut file = SessionFile::open(&self.file, &Keys::read(self.key_file.as_deref())?)?;
             file.check_parts().map(|()| file)
         };
         let mut file = open().with_context(|| self.file.display().to_string())?;
         let (header, hash) = (file.header.clone(), Header::hash_of(&file.encoded_header));
         let has_notes = !header.notes.is_empty() && header.kind != SessionKind::Letter;
-        let notes: Vec<Note> = if !has_notes { Vec::new() } else { codec::unpack(&file.read(header.notes.clone())?)? };
+        let notes: Vec<Note> = if !has_notes { Vec::new() } else { codec::unpack(&file.blob(&header.notes)?)? };
         let (kind, mut out) = (format!("{:?}", header.kind).to_lowercase(), BufWriter::new(std::io::stdout().lock()));
         if self.json {
             let seen: serde_json::Value = header.seen.iter().map(|id| (id.origin.to_string(), id.number)).collect();
@@ -64,7 +67,7 @@ impl Inspect {
         for table in &header.tables {
             let places = (0..table.layout.fields.len()).map(Some).collect_vec();
             for entry in &table.blobs {
-                for change in blob::decode(&table.layout, &places, &file.read(entry.parts.clone())?)? {
+                for change in blob::decode(&table.layout, &places, &file.blob(&entry.parts)?)? {
                     if self.json {
                         write!(
                             out,

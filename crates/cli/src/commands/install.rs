@@ -76,6 +76,9 @@ pub struct Install {
     /// Add the columns that other nodes replicate and this one lacks, as nullable
     #[arg(long)]
     add_columns: bool,
+    /// Encrypt and authenticate sessions with the key that `hubcap keygen` has made; the path is remembered
+    #[arg(long, value_name = "FILE")]
+    key_file: Option<PathBuf>,
     /// Where session files go [default: DB-archive beside a file, else the user's data folder]
     #[arg(long, value_name = "DIR")]
     archive: Option<PathBuf>,
@@ -98,6 +101,7 @@ impl Install {
             add_columns,
             archive,
             encoding,
+            key_file,
             dry_run,
             ..
         } = self;
@@ -119,7 +123,19 @@ impl Install {
         let hub = hub.as_deref().map(Address::parse).transpose()?;
         carry_out(
             &db,
-            &InstallOptions { hub, node, selection, archive, encoding, from, clone, move_hub, add_columns, dry_run },
+            &InstallOptions {
+                hub,
+                node,
+                selection,
+                archive,
+                encoding,
+                key_file,
+                from,
+                clone,
+                move_hub,
+                add_columns,
+                dry_run,
+            },
         )
     }
 }

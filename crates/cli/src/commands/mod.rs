@@ -1,9 +1,11 @@
 mod check;
 mod conflicts;
 mod demo;
+mod grants;
 mod history;
 mod inspect;
 mod install;
+mod keygen;
 mod replay;
 mod retention;
 mod retire;
@@ -36,6 +38,8 @@ pub enum Command {
     Snapshot(snapshot::Snapshot),
     Retire(retire::Retire),
     Retention(retention::Retention),
+    Keygen(keygen::Keygen),
+    Grants(grants::Grants),
     Uninstall(uninstall::Uninstall),
 }
 
@@ -57,6 +61,8 @@ impl Command {
             Self::Snapshot(command) => command.run(),
             Self::Retire(command) => command.run(),
             Self::Retention(command) => command.run(),
+            Self::Keygen(command) => command.run(),
+            Self::Grants(command) => command.run(),
             Self::Uninstall(command) => command.run(),
         }
     }

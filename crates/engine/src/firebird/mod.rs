@@ -213,6 +213,10 @@ impl Database for Firebird {
             .collect())
     }
 
+    fn hub_account(&self) -> Option<&'static str> {
+        Some(sql_file!("firebird/hub_account.sql").0)
+    }
+
     fn select(&mut self, select: &Select<'_>, sink: RowSink<'_>) -> Result<()> {
         self.read(select, sink)
     }

@@ -26,7 +26,8 @@ fn classify(error: &Error) -> DbError {
         (1205 | 3572 | 1213 | 1412 | 1020, _) => ErrorKind::Busy,
         (1305, _) if reported.message.contains("SAVEPOINT") => ErrorKind::Busy,
         (1049, _) => ErrorKind::Missing,
-        (1040 | 1053 | 1203 | 1927 | 4031, _) | (_, Some("08")) => ErrorKind::Unreachable,
+        // Also a Galera member that is not ready or has lost its quorum, and a read-only replica.
+        (1040 | 1047 | 1053 | 1180 | 1290 | 1203 | 1927 | 4031, _) | (_, Some("08")) => ErrorKind::Unreachable,
         // Cut or unconvertible data, a missing default, no partition, a CHECK, a SIGNAL, a trigger's own trouble.
         (1118 | 1265 | 1267 | 1270 | 1271 | 1364 | 1366 | 1416 | 1442 | 1526 | 1643 | 1644 | 3819 | 3854 | 3988, _) => {
             ErrorKind::Refused

@@ -105,6 +105,10 @@ impl Database for Mysql {
         rights::missing(&mut self.connection)
     }
 
+    fn hub_account(&self) -> Option<&'static str> {
+        Some(sql_file!("mysql/hub_account.sql").0)
+    }
+
     fn select(&mut self, select: &Select<'_>, sink: RowSink<'_>) -> Result<()> {
         values::select(&mut self.connection, select, sink)
     }

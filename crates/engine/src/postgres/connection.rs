@@ -79,6 +79,9 @@ impl Connection {
             connected.map_err(|error| errors::of_login(&error, server).into())
         })?;
         let encoding = driver.parameter("server_encoding").unwrap_or_default().to_owned();
+        if driver.parameter("in_hot_standby") == Some("on") {
+            bail!(DbError::new(ErrorKind::Unreachable, "it is a standby, which takes no writes"));
+        }
         waiter.runtime.spawn(driver);
         waiter.timeout = timeout;
         Ok(Self { client, encoding, waiter })

@@ -33,7 +33,7 @@ fn classify(error: &Error) -> DbError {
         ("23505" | "23P01", _) => ErrorKind::Unique,
         ("55P03" | "40P01" | "40001", _) => ErrorKind::Busy,
         ("3D000", _) => ErrorKind::Missing,
-        ("53300" | "57P01" | "57P02" | "57P03", _) | (_, "08") => ErrorKind::Unreachable,
+        ("25006" | "53300" | "57P01" | "57P02" | "57P03", _) | (_, "08") => ErrorKind::Unreachable,
         // Bad data, a constraint, a trigger's RAISE, an entry too large for its index, an update of an identity.
         (_, "22" | "23" | "27" | "P0") | ("54000" | "428C9", _) => ErrorKind::Refused,
         // A trigger may raise any code, or fail for reasons of its own.
@@ -46,7 +46,7 @@ fn classify(error: &Error) -> DbError {
         _ => ErrorKind::Other,
     };
     let detail = reported.detail().map(|detail| format!(": {detail}")).unwrap_or_default();
-    DbError::new(kind, format!("{}{detail} [{code}]", reported.message()))
+    DbError { rolled_back: code == "40001", ..DbError::new(kind, format!("{}{detail} [{code}]", reported.message())) }
 }
 
 pub fn of_login(error: &Error, server: &Server) -> DbError {

@@ -37,12 +37,14 @@ pub struct Postgres {
 }
 
 impl Postgres {
-    pub fn open(server: &Server, password: Option<String>, timeout: Duration) -> Result<Self> {
+    pub fn open(server: &Server, password: Option<String>, timeout: Duration, is_hub: bool) -> Result<Self> {
         let connection = Connection::open(server, password, timeout)?;
         let encoding = connection.encoding.clone();
         // Such a database holds any bytes, and would refuse to send those that are not UTF-8.
         let raw = if encoding == "SQL_ASCII" { "; SET client_encoding = 'SQL_ASCII'" } else { "" };
-        connection.run(&format!("{}{raw}", SQL.get("settings")))?;
+        // A hub's policies keep each node to its own uploads.
+        let policies = if is_hub { "; SET row_security = on" } else { "" };
+        connection.run(&format!("{}{raw}{policies}", SQL.get("settings")))?;
         Ok(Self {
             stores_any_text: ["UTF8", "SQL_ASCII"].contains(&encoding.as_str()),
             connection,
@@ -141,6 +143,10 @@ impl Database for Postgres {
             }
         }
         Ok(statements.into_iter().unique().collect())
+    }
+
+    fn hub_account(&self) -> Option<&'static str> {
+        Some(sql_file!("postgres/hub_account.sql").0)
     }
 
     fn select(&mut self, select: &Select<'_>, sink: RowSink<'_>) -> Result<()> {

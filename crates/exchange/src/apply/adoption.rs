@@ -9,13 +9,14 @@ use std::rc::Rc;
 use anyhow::{Context, Result, bail, ensure};
 use hubcap_capture::log::Entry;
 use hubcap_engine::{Database, Transaction};
-use hubcap_model::{Key, Seen, SessionId};
+use hubcap_model::{Key, Origin, Seen, SessionId};
 use hubcap_session::merge::{KeyHistory, RowId};
 use hubcap_session::{Header, Loss, Note, Occasion, Sorter, Trail};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::batch::{Applied, Batch, Pass, Work};
+use super::slices::{self, Sliced};
 use crate::conflicts::Found;
 use crate::copies::{Comparison, Difference};
 use crate::held::{Action, Step, Waiting};
@@ -24,6 +25,7 @@ use crate::memo::Care;
 use crate::node::{Node, State};
 use crate::pack::SessionBuilder;
 use crate::published::Published;
+use crate::schema::Schema;
 use crate::shelf::{Shelf, Span};
 use crate::timeline::{Reader, Timeline, WholeHistory};
 use crate::{archive, logs, rows, store};
@@ -46,6 +48,16 @@ pub struct Adoption {
     base: Seen,
     /// The image, and the sessions after `base`.
     sources: Vec<Rc<Header>>,
+}
+
+impl Adoption {
+    pub(super) fn slice_name(&self, schema: &Schema) -> Option<Sliced> {
+        let sessions = &self.sources[usize::from(self.image.is_some())..];
+        let moves_keys = matches!(sessions, [only] if only.blobs().any(|blob| blob.rekeys > 0));
+        let ids = self.tables.iter().map(|table| schema.tables[*table].id).collect();
+        (slices::is_large(&self.sources) && !moves_keys)
+            .then(|| Sliced::Adoption(ids, self.image.as_ref().map(|(header, _)| header.id.origin)))
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -72,8 +84,7 @@ impl Node {
     pub(super) fn adopt(&mut self, applied: &mut Applied, problems: &mut Vec<String>) -> Result<()> {
         let heads = self.heads.seen();
         for letter in self.memo.images.clone() {
-            let (header, body) = Letter::read(&mut *self.db, letter)?;
-            let Letter::Image(image) = body else { bail!("rpl_blob has been edited") };
+            let (header, image) = self.read_image(letter)?;
             let tables = header.tables.iter().filter_map(|table| self.schema.table_named(&table.layout.table));
             let tables = tables.filter(|table| self.states[*table] == State::Adopt).collect_vec();
             let base = header.seen.clone();
@@ -97,6 +108,26 @@ impl Node {
         Ok(())
     }
 
+    pub(super) fn resume_adoption(
+        &mut self,
+        ids: &[u32],
+        image: Option<Origin>,
+        applied: &mut Applied,
+        problems: &mut Vec<String>,
+    ) -> Result<()> {
+        let tables = ids.iter().filter_map(|id| self.schema.table_with_id(*id)).collect();
+        let image = image.map(|letter| self.read_image(letter)).transpose()?;
+        let base = image.as_ref().map_or(&self.memo.floor, |(header, _)| &header.seen).clone();
+        self.adopt_from(tables, base, image, applied, problems)
+    }
+
+    fn read_image(&mut self, letter: Origin) -> Result<(Rc<Header>, Image)> {
+        let (header, Letter::Image(image)) = Letter::read(&mut *self.db, letter)? else {
+            bail!("rpl_blob has been edited")
+        };
+        Ok((header, image))
+    }
+
     fn adopt_from(
         &mut self,
         tables: Vec<usize>,
@@ -109,7 +140,9 @@ impl Node {
         let sources = image.iter().map(|(header, _)| Rc::clone(header)).chain(sessions).collect_vec();
         let adoption = Adoption { tables, image, base, sources };
         self.renumber_joiner(&adoption)?;
-        self.avoid_lost_ids(&adoption.sources, &adoption.tables, problems)?;
+        if self.memo.slice.is_none() {
+            self.avoid_lost_ids(&adoption.sources, &adoption.tables, problems)?;
+        }
         self.arrange_ids(&adoption.sources.iter().map(|source| &**source).collect_vec(), false)?;
         match self
             .apply_batch(&Work::Adoption(&adoption), applied, problems)
@@ -155,7 +188,11 @@ impl Node {
         let (schema, tables) = (Rc::clone(&self.schema), adoption.tables.clone());
         let timelines = Timeline::of_each(&schema, &adoption.sources)?;
         let mut first = Pass { tables: tables.clone(), ..Pass::default() };
-        self.reconcile(adoption, &timelines, &mut first)?;
+        let resumed = self.memo.slice.as_ref().map(|slice| slice.pass);
+        match resumed {
+            Some(_) => first.copies.clone_from(&tables),
+            None => self.reconcile(adoption, &timelines, &mut first)?,
+        }
         self.observer.start("loading", tables.iter().map(|table| timelines[*table].rows()).sum());
         let mut sessions = adoption.sources.clone();
         if let Some((header, image)) = &adoption.image {
@@ -170,8 +207,11 @@ impl Node {
                     .map(Note::Found)
                     .map(Found::from),
             );
-            self.pass(Pass { sessions: vec![sessions.remove(0)], ..first }, batch)?;
-            self.take_over_held(adoption, header, image)?;
+            let image_pass = Pass { sessions: vec![sessions.remove(0)], ..first };
+            if resumed.is_none_or(|pass| pass == Some(header.id)) {
+                self.pass(image_pass, batch)?;
+                self.take_over_held(adoption, header, image)?;
+            }
             batch.memo.images.retain(|letter| *letter != header.id.origin);
             batch.memo.has_letters = true;
             first = later;

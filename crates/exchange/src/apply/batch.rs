@@ -12,12 +12,13 @@ use itertools::Itertools;
 
 use super::adoption::Adoption;
 use super::purges::{Entangled, Purge};
+use super::slices::{self, Slice, Sliced, Slicing, Turn};
 use super::writing::Poisoned;
 use super::{Applying, Ledger};
 use crate::conflicts::{self, Found};
 use crate::held::{Action, Step, Waiting};
 use crate::mail::Letter;
-use crate::memo::Memo;
+use crate::memo::{Memo, Slot};
 use crate::node::{Head, Heads, Node, SQL, State};
 use crate::schema::Schema;
 use crate::shelf::{self, Sealed, Shelf, Span};
@@ -58,6 +59,9 @@ pub(super) struct Batch {
     poisoned: HashMap<(usize, Key), String>,
     pub new_conflicts: usize,
     has_entries: bool,
+    /// What it is called if it goes in slices, and whether one has been committed.
+    sliced: Option<Sliced>,
+    has_slices: bool,
 }
 
 /// One merge of changes into the tables.
@@ -82,6 +86,15 @@ impl Node {
         // A lost session must not be applied before the logs are rid of what it carried.
         if self.memo.recovery.as_ref().is_some_and(|recovery| !recovery.is_sifted()) {
             return Ok(applied);
+        }
+        self.turn = Turn::begin();
+        match self.memo.slice.clone().map(|slice| slice.work) {
+            Some(Sliced::Session(id)) => {
+                let sealed = Shelf::Retained.sealed(&mut *self.db, &[Span::header(id)])?;
+                self.apply_sessions(&sealed, &mut applied, problems)?;
+            }
+            Some(Sliced::Adoption(ids, image)) => self.resume_adoption(&ids, image, &mut applied, problems)?,
+            None => {}
         }
         if let Some(letter) = self.memo.corrections {
             let header = Letter::header(&mut *self.db, letter)?;
@@ -115,16 +128,20 @@ impl Node {
         if !ready.is_empty() || counts.held + counts.busy > 0 {
             self.observer.start("applying", ready.iter().map(|sealed| sealed.header.rows()).sum());
             loop {
-                let sessions = next_batch(&mut rest);
-                self.apply_batch(&Work::Sessions(sessions), &mut applied, problems)?;
-                applied.tally +=
-                    sessions.iter().map(|sealed| Tally { sessions: 1, rows: sealed.header.rows(), bytes: 0 }).sum();
+                self.apply_sessions(next_batch(&mut rest), &mut applied, problems)?;
                 if rest.is_empty() {
                     break;
                 }
             }
         }
         self.adopt(&mut applied, problems).map(|()| applied)
+    }
+
+    fn apply_sessions(&mut self, sessions: &[Sealed], applied: &mut Applied, problems: &mut Vec<String>) -> Result<()> {
+        self.apply_batch(&Work::Sessions(sessions), applied, problems)?;
+        applied.tally +=
+            sessions.iter().map(|sealed| Tally { sessions: 1, rows: sealed.header.rows(), bytes: 0 }).sum();
+        Ok(())
     }
 
     /// Columns that other nodes merge differently.
@@ -160,12 +177,28 @@ impl Node {
         let (mut poisoned, mut is_entangled, mut deadlocks) = (HashMap::new(), false, 0);
         let batch = loop {
             let (heads, memo) = (self.heads.clone(), self.memo.clone());
-            let mut batch =
-                Batch { heads, memo, is_entangled, poisoned: poisoned.clone(), new_conflicts: 0, has_entries: false };
+            let mut batch = Batch {
+                heads,
+                memo,
+                is_entangled,
+                poisoned: poisoned.clone(),
+                new_conflicts: 0,
+                has_entries: false,
+                sliced: self.slice_name(work),
+                has_slices: false,
+            };
+            if self.db.capabilities().single_writer {
+                self.turn.give_way_if_over();
+            }
             self.observer.reached("apply.before_begin")?;
             self.db.begin(Transaction::Write)?;
             let Err(error) = self.apply_within(work, &mut batch).and_then(|()| self.db.commit()) else { break batch };
             let _ = self.db.rollback();
+            if batch.sliced.is_some()
+                && let Ok(memo) = Slot::Memo.read(&mut *self.db)
+            {
+                self.memo = memo;
+            }
             let is_deadlock =
                 error.downcast_ref::<DbError>().is_some_and(|error| error.kind == ErrorKind::Busy && error.rolled_back);
             match error.downcast::<Poisoned>() {
@@ -182,10 +215,24 @@ impl Node {
         applied.new_conflicts += batch.new_conflicts;
         self.observer.reached("apply.after_commit")?;
         // A revival must be a session before anything else is merged with its row.
-        if batch.has_entries || matches!(work, Work::Adoption(_)) {
+        if batch.has_entries || batch.sliced.is_some() || matches!(work, Work::Adoption(_)) {
             applied.packed += self.pack(problems)?;
         }
         Ok(())
+    }
+
+    /// Keys move before anything else is written, and what that leaves in memory cannot be saved.
+    fn slice_name(&self, work: &Work<'_>) -> Option<Sliced> {
+        let name = match work {
+            Work::Sessions([Sealed { header, .. }])
+                if header.blobs().all(|blob| blob.rekeys == 0) && slices::is_large(std::slice::from_ref(header)) =>
+            {
+                Sliced::Session(header.id)
+            }
+            Work::Adoption(adoption) => adoption.slice_name(&self.schema)?,
+            _ => return None,
+        };
+        self.db.capabilities().single_writer.then_some(name)
     }
 
     fn apply_within(&mut self, work: &Work<'_>, batch: &mut Batch) -> Result<()> {
@@ -202,7 +249,10 @@ impl Node {
                 let sessions = sealed.iter().map(|sealed| Rc::clone(&sealed.header)).collect_vec();
                 let recovered =
                     batch.memo.recovery.take_if(|recovery| sessions.iter().any(|session| session.id == recovery.lost));
-                let steps = recovered.map(|recovery| recovery.steps(&self.schema)).unwrap_or_default();
+                let steps = recovered
+                    .filter(|_| self.memo.slice.is_none())
+                    .map(|recovery| recovery.steps(&self.schema))
+                    .unwrap_or_default();
                 let found = notes(&mut *self.db, sealed)?;
                 self.pass(Pass { sessions, steps, found, ..live }, batch)?;
                 let db = &mut *self.db;
@@ -221,6 +271,9 @@ impl Node {
                 store::insert_rows(db, SQL.get("add_received"), received)?;
             }
         }
+        if batch.memo.slice.take().is_some() || batch.has_slices {
+            Slot::Memo.write(&mut *self.db, &batch.memo)?;
+        }
         batch.memo.save(&mut *self.db, &self.memo)?;
         self.observer.reached("apply.before_commit")
     }
@@ -233,18 +286,15 @@ impl Node {
         (0..incoming.len())
             .filter(|table| !pass.tables.contains(table))
             .for_each(|table| incoming[table] = Timeline::default());
-        let mut pending = vec![HashMap::new(); schema.tables.len()];
-        for table in logs::with_entries(db, &schema.logs)?.into_iter().positions(|has_entries| has_entries) {
-            pending[table] = logs::pending(db, &schema.logs[table])?;
-        }
-        let now = store::now(db)?;
-        let mut ledger = Ledger {
-            waiting: Waiting::load(db, schema)?,
-            found: pass.found,
-            entries: vec![Vec::new(); schema.tables.len()],
-            revived: HashSet::new(),
-            markers: Vec::new(),
-        };
+        let (pending, now) = (logs::all_pending(db, &schema.logs)?, store::now(db)?);
+        let mut ledger = Ledger { found: pass.found, ..Ledger::load(db, schema)? };
+        let first = pass.sessions.first().map(|session| session.id);
+        let resumed = self.memo.slice.clone().filter(|slice| slice.pass == first);
+        let purge = if resumed.is_some() { Purge::stored(db, schema)? } else { Purge::default() };
+        let position = resumed
+            .or_else(|| Some(Slice { work: batch.sliced.clone()?, pass: first, done: Vec::new(), reached: None }));
+        let slicing =
+            position.map(|position| Slicing { position, memo: &self.memo, turn: &mut self.turn, has_committed: false });
         pass.steps.into_iter().for_each(|(table, key, step)| ledger.waiting.add(table, key, step));
         let had_steps = ledger.waiting.tables.iter().map(|steps| !steps.is_empty()).collect_vec();
         db.begin_apply(&schema.tables, &schema.catalogue)?;
@@ -270,7 +320,9 @@ impl Node {
             vacated: vec![HashMap::new(); schema.tables.len()],
             poisoned: &batch.poisoned,
             is_posting: false,
-            purge: (!batch.is_entangled).then(Purge::default),
+            purge: Some(purge),
+            is_entangled: batch.is_entangled,
+            slicing,
             deletes_put_off: 0,
             heads: &batch.heads,
             new_conflicts: 0,
@@ -278,7 +330,11 @@ impl Node {
             ledger,
         };
         applying.run()?;
-        let Applying { ledger, new_conflicts: stored_early, .. } = applying;
+        let Applying { ledger, new_conflicts: stored_early, slicing, .. } = applying;
+        if let Some(slicing) = slicing {
+            batch.has_slices |= slicing.has_committed;
+            Slot::Purge.clear(db)?;
+        }
         db.end_apply()?;
         let written = (0..incoming.len()).filter(|table| !incoming[*table].is_empty() || had_steps[*table]);
         truncation::watch(db, schema, &mut batch.memo, written, Moment::Apply)?;
@@ -290,7 +346,21 @@ impl Node {
 }
 
 impl Ledger {
-    fn save(mut self, db: &mut dyn Database, schema: &Schema, heads: &Heads, now: i64) -> Result<(usize, bool)> {
+    pub(super) fn load(db: &mut dyn Database, schema: &Schema) -> Result<Self> {
+        Ok(Self {
+            waiting: Waiting::load(db, schema)?,
+            entries: vec![Vec::new(); schema.tables.len()],
+            ..Self::default()
+        })
+    }
+
+    pub(super) fn save(
+        mut self,
+        db: &mut dyn Database,
+        schema: &Schema,
+        heads: &Heads,
+        now: i64,
+    ) -> Result<(usize, bool)> {
         let revived: HashSet<_> =
             self.revived.into_iter().map(|(table, key)| (schema.tables[table].name().to_lowercase(), key)).collect();
         self.found.retain(|Found { conflict, .. }| {

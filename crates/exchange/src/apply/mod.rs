@@ -1,6 +1,7 @@
 //! Apply: merges downloaded sessions with the retained ones and writes each row once.
 //!
 //! A batch of sessions is one transaction, which also moves `rpl_databases`; that is what makes apply exactly-once.
+//! On SQLite a large one goes in `slices`.
 //! Within it:
 //!
 //! 1. `rekeys` moves the rows whose key changed.
@@ -20,6 +21,7 @@ mod parents;
 mod planning;
 mod purges;
 mod rekeys;
+mod slices;
 mod swaps;
 mod writing;
 
@@ -44,6 +46,7 @@ use crate::{Observer, logs};
 pub use adoption::Existing;
 pub use batch::Applied;
 use planning::{Current, Planned};
+pub use slices::{Slice, Turn};
 pub use swaps::placeholders;
 
 /// Waiting steps are tried again at most this often. What needs more rounds is a chain of unique values, for `swaps`.
@@ -75,8 +78,9 @@ struct Applying<'a> {
     /// Rows whose write makes the engine roll back the whole transaction, with its message.
     poisoned: &'a HashMap<(usize, Key), String>,
     is_posting: bool,
-    /// `None` once the deletes have turned out to be entangled.
+    /// `None` once it is being made.
     purge: Option<purges::Purge>,
+    is_entangled: bool,
     deletes_put_off: usize,
     /// For the names in conflicts.
     heads: &'a Heads,
@@ -84,10 +88,11 @@ struct Applying<'a> {
     /// How many of the ledger's conflicts are not to be stored before the end.
     kept_losses: usize,
     ledger: Ledger,
+    slicing: Option<slices::Slicing<'a>>,
 }
 
 /// What must go back with the database to a savepoint.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct Ledger {
     waiting: Waiting,
     found: Vec<Found>,
@@ -104,11 +109,19 @@ impl Applying<'_> {
         (0..schema.tables.len()).try_for_each(|table| self.move_rows(table))?;
         for group in &schema.groups {
             for table in group.clone() {
-                let mut stream = incoming[table].stream();
-                while let Some(chunk) = stream.next_chunk(&self.reader, self.db)? {
+                let left = incoming[table].only(|_, blob| !self.is_done(table, Some(&blob.last)));
+                let mut stream = left.stream();
+                while let Some(mut chunk) = stream.next_chunk(&self.reader, self.db)? {
+                    chunk.drain(..chunk.partition_point(|recorded| self.is_done(table, Some(&recorded.change.key))));
+                    let Some(last) = chunk.last() else { continue };
                     self.apply_chunk(table, &chunk)?;
                     self.store_lost_values()?;
                     self.observer.advance(chunk.len());
+                    self.reach(table, Some(&last.change.key));
+                    self.end_slice_if_due()?;
+                }
+                if !self.is_done(table, None) {
+                    self.reach(table, None);
                 }
             }
             // Rows of this group that waited for each other must be there before their children come.

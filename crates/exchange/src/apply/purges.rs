@@ -5,11 +5,15 @@
 //! batch starts over with all of them waiting.
 
 use anyhow::Result;
+use hubcap_engine::Database;
 use hubcap_model::Key;
 use hubcap_session::codec;
+use itertools::Itertools;
 
 use super::Applying;
 use crate::held::{Action, Step};
+use crate::memo::Slot;
+use crate::schema::Schema;
 
 /// Fewer deletes than this just wait.
 const WAITING_DELETES: usize = 10_000;
@@ -21,7 +25,28 @@ pub struct Entangled;
 
 /// Chunks of deletes, each with its table, parents first.
 #[derive(Default)]
-pub struct Purge(Vec<(usize, Vec<u8>)>);
+pub struct Purge {
+    chunks: Vec<(usize, Vec<u8>)>,
+    /// Chunks have been added since a slice stored them. Those that were made since do no harm by being made again.
+    has_grown: bool,
+}
+
+impl Purge {
+    pub fn store(&mut self, db: &mut dyn Database, schema: &Schema) -> Result<()> {
+        if !std::mem::take(&mut self.has_grown) {
+            return Ok(());
+        }
+        Slot::Purge.write(db, &self.chunks.iter().map(|(table, chunk)| (schema.tables[*table].id, chunk)).collect_vec())
+    }
+
+    pub fn stored(db: &mut dyn Database, schema: &Schema) -> Result<Self> {
+        let stored: Vec<(u32, Vec<u8>)> = Slot::Purge.read(db)?;
+        Ok(Self {
+            chunks: stored.into_iter().filter_map(|(id, chunk)| Some((schema.table_with_id(id)?, chunk))).collect(),
+            has_grown: false,
+        })
+    }
+}
 
 type Deletes = Vec<(Key, Step)>;
 
@@ -29,8 +54,9 @@ impl Applying<'_> {
     pub(super) fn put_off_deletes(&mut self, table: usize, deletes: Deletes) -> Result<()> {
         self.deletes_put_off += deletes.len();
         match &mut self.purge {
-            Some(purge) if self.deletes_put_off > WAITING_DELETES && !deletes.is_empty() => {
-                purge.0.push((table, codec::pack(&deletes)?));
+            Some(purge) if !self.is_entangled && self.deletes_put_off > WAITING_DELETES && !deletes.is_empty() => {
+                purge.chunks.push((table, codec::pack(&deletes)?));
+                purge.has_grown = true;
             }
             _ => deletes.into_iter().for_each(|(key, step)| self.ledger.waiting.push(table, key, step)),
         }
@@ -39,7 +65,8 @@ impl Applying<'_> {
 
     /// Has the deletes of `table` wait where other steps can see them.
     pub(super) fn recall_deletes(&mut self, table: usize) -> Result<()> {
-        for (_, chunk) in self.purge.iter_mut().flat_map(|purge| purge.0.extract_if(.., move |chunk| chunk.0 == table))
+        for (_, chunk) in
+            self.purge.iter_mut().flat_map(|purge| purge.chunks.extract_if(.., move |chunk| chunk.0 == table))
         {
             codec::unpack::<Deletes>(&chunk)?
                 .into_iter()
@@ -49,7 +76,14 @@ impl Applying<'_> {
     }
 
     pub(super) fn make_purge(&mut self) -> Result<()> {
-        let Some(Purge(mut chunks)) = self.purge.take().filter(|purge| !purge.0.is_empty()) else { return Ok(()) };
+        if self.is_entangled {
+            (0..self.schema.tables.len()).try_for_each(|table| self.recall_deletes(table))?;
+        }
+        let Some(mut purge) = self.purge.take().filter(|purge| !purge.chunks.is_empty()) else { return Ok(()) };
+        if self.slicing.is_some() {
+            purge.store(self.db, self.schema)?;
+        }
+        let mut chunks = purge.chunks;
         // A parent must not seem to have children that are only about to leave it.
         self.retry(0..self.schema.tables.len())?;
         self.observer.start("deleting", self.deletes_put_off);
@@ -60,6 +94,7 @@ impl Applying<'_> {
                 let keys = deletes.iter().map(|(key, _)| key.clone()).collect();
                 deletes.into_iter().for_each(|(key, step)| self.ledger.waiting.push(table, key, step));
                 self.delete_outright(table, keys)?;
+                self.end_slice_if_due()?;
             }
             // A row that nothing refers to is never revived by itself, so it does no harm by being held.
             self.delete_outright(table, self.ledger.waiting.keys_with(table, |step| step.action == Action::Delete))?;

@@ -13,7 +13,7 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
 use hubcap_engine::{Address, Database, Open, Transaction};
-use hubcap_session::Header;
+use hubcap_session::{Header, Keys};
 use itertools::Itertools;
 
 use crate::copies::{Comparison, Differences};
@@ -40,6 +40,7 @@ pub struct InstallOptions {
     pub archive: Option<PathBuf>,
     /// What text without a declared character set is in.
     pub encoding: Option<String>,
+    pub key_file: Option<PathBuf>,
     /// A file that `snapshot` has made for this node.
     pub from: Option<PathBuf>,
     /// The database is a copy of a node, and is to become `node`.
@@ -74,8 +75,15 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
     let mut db = address.open(Open::OrPretend).with_context(|| address.to_string())?;
     let installed = Identity::read(&mut *db).with_context(|| address.to_string())?;
     let is_new = installed.is_none();
+    let key_file = options
+        .key_file
+        .as_ref()
+        .map(std::path::absolute)
+        .transpose()?
+        .or(installed.as_ref().and_then(|identity| identity.key_file.clone()));
+    let keys = Keys::read(key_file.as_deref())?;
     let (snapshot, mut report) =
-        (options.from.as_deref().map(SnapshotFile::open).transpose()?, InstallReport::default());
+        (options.from.as_deref().map(|path| SnapshotFile::open(path, &keys)).transpose()?, InstallReport::default());
     ensure!(
         !is_new || !(options.clone || options.move_hub),
         "{address} is not a node, so it has no use for --clone or --move"
@@ -83,8 +91,9 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
     let Start { mut identity, mut hub, published, sessions } = match (installed, &snapshot) {
         (Some(identity), _) => revisit(&mut *db, address, identity, options, &observer, &mut report)?,
         (None, Some(snapshot)) => accept(snapshot.invitation(), snapshot.header().network, options)?,
-        (None, None) => introduce(address, options)?,
+        (None, None) => introduce(address, options, &keys)?,
     };
+    identity.key_file = key_file;
     if let Some(snapshot) = &snapshot {
         ensure!(
             snapshot.invitation().member.origin == identity.origin,
@@ -196,7 +205,7 @@ struct Start {
     sessions: Vec<Rc<Header>>,
 }
 
-fn introduce(address: &Address, options: &InstallOptions) -> Result<Start> {
+fn introduce(address: &Address, options: &InstallOptions, keys: &Keys) -> Result<Start> {
     let (Some(hub_address), Some(name)) = (&options.hub, &options.node) else {
         bail!("{address} is not a node yet; give its hub and its name, as in --hub hub.db --node shop1");
     };
@@ -208,8 +217,9 @@ fn introduce(address: &Address, options: &InstallOptions) -> Result<Start> {
         };
         roster.vacancy(&name)?;
         let sessions =
-            Shelf::Hub(origin).headers(&mut *hub.db, &Span::headers_between(&roster.floor(), &roster.heads()))?;
-        anyhow::Ok((roster.network, hub.published()?, sessions))
+            Shelf::Hub(origin).opened(&mut *hub.db, &Span::headers_between(&roster.floor(), &roster.heads()), keys)?;
+        let sessions = sessions.into_iter().map(|sealed| sealed.header).collect();
+        anyhow::Ok((roster.network, hub.published(keys)?, sessions))
     };
     let (network, mut published, sessions) = read_network().with_context(|| format!("hub {hub_address}"))?;
     sessions.iter().for_each(|session| _ = published.absorb(session));

@@ -224,7 +224,10 @@ impl Setup {
                 let found = catalogue
                     .table(table.name())
                     .with_context(|| format!("table {} has just been dropped", table.name()))?;
-                Replicated::bind(table.id, table.plan.clone(), found.clone())
+                // A new table was planned from its definition, which lacks what the engine adds: index names, serials, widths.
+                let is_created = self.creation.tables.iter().any(|created| created.name == table.name());
+                let plan = if is_created { table.plan.follow(found, &[]) } else { table.plan.clone() };
+                Replicated::bind(table.id, plan, found.clone())
             };
             let tables = self.schema.tables.iter().map(bind).collect::<Result<Vec<_>>>()?;
             let statements = triggers::statements(db, &tables, &catalogue);
@@ -255,9 +258,10 @@ impl Setup {
                 Slot::Memo.write(db, &self.memo)?;
                 self.published.write(db)?;
             }
-            let Identity { network, origin, name, slot, lane, hub, archive, encoding, .. } = identity.clone();
-            let place =
-                [hub.into(), archive.map(|folder| folder.to_string_lossy().into_owned()).into(), encoding.into()];
+            let Identity { network, origin, name, slot, lane, hub, archive, encoding, key_file, .. } = identity.clone();
+            let [archive, key_file] =
+                [archive, key_file].map(|path| path.map(|path| path.to_string_lossy().into_owned()).into());
+            let place = [hub.into(), archive, encoding.into(), key_file];
             if !is_new {
                 return db.query(SQL.get("relocate"), &place).map(|_| ());
             }

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use hubcap_model::Origin;
+use hubcap_session::Header;
 use itertools::Itertools;
 
 use super::{Envelope, Refusal, TAKEN_FOR};
@@ -55,7 +56,7 @@ impl Node {
                         recipient: envelope.sender,
                         request: Some(envelope.id),
                         refusal,
-                        taker: None,
+                        ..Envelope::default()
                     })?;
                     self.news.push(format!("could not answer {}", header.node));
                 }
@@ -65,7 +66,7 @@ impl Node {
                     self.drop_history(&roster.floor())?;
                 }
                 self.at_rest(report, |rest| {
-                    let letter = answer(rest, &request, &offers)?;
+                    let letter = answer(rest, envelope.id, &request, &offers)?;
                     rest.memo.answers.push(Answered { letter, request: envelope.id, asker: envelope.sender });
                     Ok(())
                 })?;
@@ -79,7 +80,7 @@ impl Node {
     /// For a node that has this one's database open too.
     pub(crate) fn answer_at_once(&mut self, request: &Request) -> Result<Origin> {
         let offers = request.tables.iter().filter_map(|survey| self.offer(request, survey).ok()).collect_vec();
-        self.at_rest(&mut SyncReport::default(), |rest| answer(rest, request, &offers))
+        self.at_rest(&mut SyncReport::default(), |rest| answer(rest, Origin(0), request, &offers))
     }
 
     fn offer<'a>(&self, request: &Request, survey: &'a Survey) -> Result<Offer<'a>, Refusal> {
@@ -111,12 +112,19 @@ impl Node {
     }
 }
 
-fn answer(rest: &mut AtRest<'_>, request: &Request, offers: &[Offer<'_>]) -> Result<Origin> {
+fn answer(rest: &mut AtRest<'_>, id: Origin, request: &Request, offers: &[Offer<'_>]) -> Result<Origin> {
+    let header = Header { predecessor: Letter::mark_of(id), ..Letter::start(rest.identity, rest.heads) };
     if request.purpose == Purpose::Load {
         let floor = rest.memo.floor.clone();
-        return snapshot::write_image(rest, &offers.iter().map(|offer| offer.table).collect_vec(), &floor, None);
+        return snapshot::write_image(
+            rest,
+            header,
+            &offers.iter().map(|offer| offer.table).collect_vec(),
+            &floor,
+            None,
+        );
     }
-    let (mut builder, mut replies) = (SessionBuilder::new(Letter::start(rest.identity, rest.heads)), Vec::new());
+    let (mut builder, mut replies) = (SessionBuilder::new(header), Vec::new());
     let waiting = Waiting::load(rest.db, rest.schema)?;
     for Offer { survey, table, fields, is_unsure } in offers {
         let replicated = &rest.schema.tables[*table];

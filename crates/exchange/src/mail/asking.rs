@@ -177,7 +177,9 @@ impl Node {
         envelope: &Envelope,
         report: &mut SyncReport,
     ) -> Result<()> {
-        let fetched = self.fetch(hub, envelope.id)?.filter(|(header, _)| header.seen.covers(&self.memo.floor));
+        let fetched = self.fetch(hub, envelope.id)?.filter(|(header, _)| {
+            header.seen.covers(&self.memo.floor) && header.predecessor == Letter::mark_of(inquiry.letter)
+        });
         match fetched {
             Some((header, _)) if !self.heads.seen().covers(&header.seen) => return Ok(()),
             Some((header, Letter::Image(image))) if inquiry.purpose == Purpose::Load => {

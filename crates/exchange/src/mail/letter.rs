@@ -7,7 +7,8 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 use hubcap_engine::Database;
 use hubcap_model::{Column, Key, Origin, Seen, SessionId};
-use hubcap_session::{Conflict, Header, SessionKind, codec};
+use hubcap_session::codec::{self, Hash};
+use hubcap_session::{Conflict, Header, SessionKind};
 use serde::{Deserialize, Serialize};
 
 use crate::compare::digests::{Bounds, Digest};
@@ -108,8 +109,14 @@ impl Letter {
             id: place(Self::draw_id()),
             kind: SessionKind::Letter,
             seen: heads.seen(),
+            secret: identity.keys.draw_secret(),
             ..Header::default()
         }
+    }
+
+    /// An answer has this for its predecessor, so that the hub cannot pass it off as the answer to another request.
+    pub fn mark_of(request: Origin) -> Hash {
+        Hash::of(&codec::to_bytes(&request))
     }
 
     /// Stores this as the body of `builder`'s letter, and returns its id.

@@ -6,13 +6,14 @@
 
 mod answering;
 mod asking;
+mod damage;
 mod letter;
 
 use std::rc::Rc;
 
 use anyhow::{Result, ensure};
 use hubcap_engine::{Database, Row};
-use hubcap_model::{Millis, Origin, Seen, Value};
+use hubcap_model::{Millis, Origin, Seen, SessionId, Value};
 use hubcap_session::Header;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
@@ -21,8 +22,7 @@ use crate::hub::{self, Hub, Roster};
 use crate::node::Node;
 use crate::shelf::{Shelf, Span};
 use crate::store::{self, Columns};
-use crate::transfer::Transfer;
-use crate::{Observer, SyncReport};
+use crate::{SyncReport, Tally};
 
 pub use asking::Inquiry;
 pub use letter::*;
@@ -40,6 +40,8 @@ struct Envelope {
     request: Option<Origin>,
     refusal: Option<Refusal>,
     taker: Option<(Origin, Millis)>,
+    /// Instead of all that, it may ask anyone for a session that is damaged on the hub.
+    wanted: Option<SessionId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -64,7 +66,9 @@ impl Hub {
                 id: row.origin(0)?,
                 sender: row.origin(1)?,
                 recipient: row.origin(2)?,
-                request: Some(row.origin(3)?).filter(|request| request.0 != 0),
+                request: Some(row.origin(3)?).filter(|request| request.0 < 0),
+                wanted: Some(SessionId { origin: row.origin(3)?, number: row.int(4)? })
+                    .filter(|session| session.origin.0 > 0),
                 refusal: [Refusal::Lacks, Refusal::Unsure]
                     .into_iter()
                     .find(|refusal| row[4].as_int() == Some(*refusal as i64)),
@@ -75,14 +79,12 @@ impl Hub {
     }
 
     fn post(&mut self, envelope: &Envelope) -> Result<()> {
-        let Envelope { id, sender, recipient, request, refusal, .. } = *envelope;
-        let row = [
-            id.into(),
-            sender.into(),
-            recipient.into(),
-            request.unwrap_or_default().into(),
-            refusal.map_or(0, |refusal| refusal as i64).into(),
-        ];
+        let Envelope { id, sender, recipient, request, refusal, wanted, .. } = *envelope;
+        let subject = wanted.unwrap_or(SessionId {
+            origin: request.unwrap_or_default(),
+            number: refusal.map_or(0, |refusal| refusal as u32),
+        });
+        let row = [id.into(), sender.into(), recipient.into(), subject.origin.into(), subject.number.into()];
         self.db.query(hub::SQL.get("post"), &row).map(|_| ())
     }
 
@@ -98,21 +100,6 @@ impl Hub {
     }
 }
 
-/// Says whether the letter arrived whole. Its sender may be withdrawing it just now.
-pub fn carry(
-    letter: Origin,
-    from: (&mut dyn Database, Shelf),
-    to: (&mut dyn Database, Shelf),
-    network: i64,
-    observer: &dyn Observer,
-) -> Result<bool> {
-    let mut problems = Vec::new();
-    let mut transfer =
-        Transfer { from: (from.0, from.1), to: (to.0, to.1), network, observer, problems: &mut problems };
-    transfer.run(&mut Seen::default(), &[place(letter)].into_iter().collect(), &|_| String::new())?;
-    Ok(problems.is_empty())
-}
-
 impl Node {
     /// Answers the peers' requests, acts on their answers, and asks what this node needs to know.
     pub(crate) fn correspond(&mut self, hub: &mut Hub, roster: &mut Roster, report: &mut SyncReport) -> Result<()> {
@@ -120,6 +107,8 @@ impl Node {
             return Ok(());
         }
         let mail = if roster.has_mail || self.memo.has_letters { hub.mail(self.identity.origin)? } else { Vec::new() };
+        let (complaints, mail): (Vec<_>, Vec<_>) = mail.into_iter().partition(|envelope| envelope.wanted.is_some());
+        self.mend_damage(hub, roster, &complaints, report)?;
         self.listen_for_deaf()?;
         self.count_from_baselines(report)?;
         self.read_replies(hub, roster, &mail, report)?;
@@ -136,10 +125,16 @@ impl Node {
 
     fn fetch(&mut self, hub: &mut Hub, letter: Origin) -> Result<Option<(Rc<Header>, Letter)>> {
         self.memo.change(&mut *self.db, |memo| memo.has_letters = true)?;
-        let (from, to) = ((&mut *hub.db as _, Shelf::Hub(self.identity.origin)), (&mut *self.db as _, Shelf::Retained));
-        carry(letter, from, to, self.identity.network, &*self.observer)?
-            .then(|| Letter::read(&mut *self.db, letter))
-            .transpose()
+        self.carry(hub, false, letter)?.then(|| Letter::read(&mut *self.db, letter)).transpose()
+    }
+
+    /// Says whether the letter arrived whole. Its sender may be withdrawing it just now.
+    fn carry(&mut self, hub: &mut Hub, is_upload: bool, letter: Origin) -> Result<bool> {
+        let mut tally = Tally::default();
+        let damaged =
+            self.transfer(hub, is_upload, &mut tally).run(&mut Seen::default(), &[place(letter)].into_iter().collect());
+        self.mailed += tally;
+        Ok(damaged?.is_empty())
     }
 
     fn post(&mut self, hub: &mut Hub, roster: &Roster, mail: &[Envelope]) -> Result<()> {
@@ -168,11 +163,7 @@ impl Node {
         hub.withdraw(mail.iter().filter(is_over).map(|envelope| envelope.id))?;
         for envelope in outgoing.iter().filter(|envelope| !is_listed(envelope.id)) {
             envelope.request.map(|request| hub.take(request, sender, roster.now + TAKEN_FOR)).transpose()?;
-            let (from, to) = ((&mut *self.db as _, Shelf::Retained), (&mut *hub.db as _, Shelf::Hub(sender)));
-            ensure!(
-                carry(envelope.id, from, to, self.identity.network, &*self.observer)?,
-                "a letter is damaged in this node's rpl_blob"
-            );
+            ensure!(self.carry(hub, true, envelope.id)?, "a letter is damaged in this node's rpl_blob");
             hub.post(envelope)?;
             envelope.request.map(|request| hub.take(request, sender, Millis::MAX)).transpose()?;
         }

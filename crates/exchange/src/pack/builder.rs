@@ -22,13 +22,7 @@ pub struct SessionBuilder {
     pub header: Header,
     /// The blob that is being filled, and the one before it, which is compressed meanwhile. Neither has parts yet.
     filling: Option<(BlobEntry, blob::Writer)>,
-    compressing: Option<(BlobEntry, Job<Result<Parts>>)>,
-}
-
-type Parts = Vec<(Part, Vec<u8>)>;
-
-fn cut(blob: &[u8]) -> Parts {
-    blob.chunks(PART_BYTES).map(|part| (Part { bytes: part.len(), hash: Hash::of(part) }, part.to_vec())).collect()
+    compressing: Option<(BlobEntry, Job<Result<Vec<u8>>>)>,
 }
 
 impl SessionBuilder {
@@ -73,7 +67,7 @@ impl SessionBuilder {
 
     fn close_blob(&mut self, db: &mut dyn Database) -> Result<()> {
         let Some((entry, writer)) = self.filling.take() else { return Ok(()) };
-        let job = Job::start(entry.weight, move || writer.finish().map(|blob| cut(&blob)));
+        let job = Job::start(entry.weight, move || writer.finish());
         self.store_compressed(db)?;
         self.compressing = Some((entry, job));
         Ok(())
@@ -81,18 +75,10 @@ impl SessionBuilder {
 
     fn store_compressed(&mut self, db: &mut dyn Database) -> Result<()> {
         if let Some((entry, job)) = self.compressing.take() {
-            let parts = self.store(db, job.finish()?)?;
+            let parts = self.attach(db, &job.finish()?)?;
             self.header.tables.last_mut().expect("a table is open").blobs.push(BlobEntry { parts, ..entry });
         }
         Ok(())
-    }
-
-    fn store(&mut self, db: &mut dyn Database, parts: Parts) -> Result<Range<u32>> {
-        let first = u32::try_from(self.header.parts.len() + 1)?;
-        self.header.parts.extend(parts.iter().map(|(part, _)| *part));
-        Shelf::Retained
-            .write(db, parts.into_iter().zip(first..).map(|((_, bytes), number)| ((self.header.id, number), bytes)))?;
-        Ok(first..u32::try_from(self.header.parts.len() + 1)?)
     }
 
     /// Adds a table with the rows that have `keys`, which are sorted, as they are now. They have no stamps.
@@ -134,9 +120,15 @@ impl SessionBuilder {
         }
     }
 
-    /// Stores bytes that are no table's, and returns their parts.
+    /// Stores a blob, and returns their parts.
     pub fn attach(&mut self, db: &mut dyn Database, bytes: &[u8]) -> Result<Range<u32>> {
-        self.store(db, cut(bytes))
+        let first = u32::try_from(self.header.parts.len() + 1)?;
+        let encrypted = self.header.secret.as_ref().map(|secret| secret.encrypt_blob(first, bytes));
+        let parts = encrypted.as_deref().unwrap_or(bytes).chunks(PART_BYTES);
+        self.header.parts.extend(parts.clone().map(|part| Part { bytes: part.len(), hash: Hash::of(part) }));
+        Shelf::Retained
+            .write(db, parts.zip(first..).map(|(part, number)| ((self.header.id, number), part.to_vec())))?;
+        Ok(first..u32::try_from(self.header.parts.len() + 1)?)
     }
 
     pub fn attach_receipts(&mut self, db: &mut dyn Database, receipts: Vec<u8>) -> Result<()> {

@@ -69,8 +69,8 @@ pub struct AtRest<'a> {
 impl Node {
     /// Packs a session, unless there is nothing to say. Rows that cannot be packed are named in `problems`.
     pub(crate) fn pack(&mut self, problems: &mut Vec<String>) -> Result<Tally> {
-        // The logs have entries that a lost session may have carried.
-        if self.memo.recovery.is_some() {
+        // The logs have entries that a lost session may have carried, or the rows are between two states.
+        if self.memo.recovery.is_some() || self.memo.slice.is_some() {
             return Ok(Tally::default());
         }
         let due = due_tables(&mut *self.db, &self.schema, &self.states, &self.memo)?;
@@ -93,8 +93,8 @@ impl Node {
         work: impl FnOnce(&mut AtRest<'_>) -> Result<T>,
     ) -> Result<T> {
         ensure!(
-            self.memo.recovery.is_none(),
-            DbError::new(ErrorKind::Busy, "it is still recovering its lost sessions")
+            self.memo.recovery.is_none() && self.memo.slice.is_none(),
+            DbError::new(ErrorKind::Busy, "it has a sync to finish first")
         );
         let (tally, result) = self.pack_due(None, &mut report.problems, work)?;
         report.packed += tally;
@@ -116,6 +116,7 @@ impl Node {
             predecessor: self.heads.hash_of(id.origin),
             seen: self.heads.seen(),
             takes_blocks: self.takes_blocks(),
+            secret: self.identity.keys.draw_secret(),
             ..Header::default()
         };
         let (heads, tally, result) = self.memo.amend(&mut *self.db, Transaction::Snapshot, |db, memo| {

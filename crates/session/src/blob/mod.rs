@@ -15,6 +15,8 @@ pub const MAX_ROWS: usize = 8192;
 /// A blob is closed once its changes reach this weight.
 pub const TARGET_WEIGHT: usize = 4 << 20;
 
+const MAX_CELLS: usize = TARGET_WEIGHT / 16;
+
 const OP_BITS: u8 = 0x0f;
 const HAS_OLD_KEY: u8 = 0x10;
 const HAS_BIRTH: u8 = 0x20;
@@ -127,6 +129,10 @@ pub fn decode(layout: &Layout, places: &[Option<usize>], blob: &[u8]) -> Result<
             fields.push((*place, marks, values));
         }
     }
+    // A writer closes a blob at its target weight, so only the last row can go beyond that.
+    let cells = fields.iter().flat_map(|(_, marks, _)| *marks).filter(|mark| **mark != 0).count()
+        + flags.len() * layout.key.len();
+    ensure!(cells <= MAX_CELLS, "a blob has more than {MAX_CELLS} values");
     let is_reordered = !places.iter().flatten().is_sorted();
 
     let mut changes = Vec::with_capacity(flags.len());
