@@ -1,9 +1,10 @@
 -- name: settings
 -- Whatever the server's sql_mode, nothing is cut or rounded, an id of 0 stays 0, and zero dates can be carried.
-SET NAMES utf8mb4, time_zone = '+00:00', autocommit = 1, foreign_key_checks = 1, unique_checks = 1, sql_safe_updates = 0,
+SET NAMES utf8mb4, time_zone = '+00:00', autocommit = 1, completion_type = 0, foreign_key_checks = 1, unique_checks = 1, sql_safe_updates = 0,
   sql_select_limit = DEFAULT, sql_auto_is_null = 0, auto_increment_increment = 1, lock_wait_timeout = 2, innodb_lock_wait_timeout = 10,
-  sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES,NO_ENGINE_SUBSTITUTION';
-SELECT VERSION(), @@max_allowed_packet;
+  sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES,NO_ENGINE_SUBSTITUTION'
+  /*M! , max_statement_time = 0 */ /*!80000 , max_execution_time = 0 */;
+SELECT VERSION(), @@max_allowed_packet, @@log_bin AND @@binlog_format = 'STATEMENT';
 
 -- name: lock
 SELECT GET_LOCK(CONCAT('hubcap.', LEFT(HEX(SHA2(DATABASE(), 256)), 40)), 0);
@@ -15,8 +16,14 @@ SELECT 1 FROM information_schema.tables WHERE table_schema = DATABASE() AND tabl
 SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; START TRANSACTION WITH CONSISTENT SNAPSHOT;
 
 -- name: begin_write
--- Takes no gap locks, which would block the application's inserts.
-SET TRANSACTION ISOLATION LEVEL READ COMMITTED; START TRANSACTION;
+-- Takes no gap locks, which would block the application's inserts. A dead link's locks would stay for eight hours.
+SET wait_timeout = 600; SET TRANSACTION ISOLATION LEVEL READ COMMITTED; START TRANSACTION;
+
+-- name: commit
+COMMIT; SET wait_timeout = DEFAULT;
+
+-- name: rollback
+ROLLBACK; SET wait_timeout = DEFAULT;
 
 -- name: begin_apply
 -- MariaDB takes 0 for "do not wait"; MySQL makes it 1.

@@ -4,6 +4,9 @@
 SET DateStyle = 'ISO, YMD'; SET IntervalStyle = 'postgres'; SET TimeZone = 'UTC'; SET extra_float_digits = 3;
 SET bytea_output = 'hex'; SET lc_monetary = 'C'; SET standard_conforming_strings = on; SET xmloption = 'content';
 SET row_security = off; SET lock_timeout = '2s'; SET jit = off; SET client_min_messages = 'error';
+-- A backlog must not fail for good on a role's time limits, nor a dead link keep its locks for hours.
+SET statement_timeout = 0; SET idle_in_transaction_session_timeout = 0;
+SET tcp_keepalives_idle = 60; SET tcp_keepalives_interval = 10; SET tcp_keepalives_count = 6; SET tcp_user_timeout = 120000;
 
 -- name: lock
 SELECT pg_try_advisory_lock(1752523363, hashtext(current_schema()));

@@ -104,7 +104,9 @@ impl Node {
                 |file: SessionFile| file.header.network == self.identity.network && everywhere.includes(file.header.id);
             if entry.file_name().to_string_lossy().starts_with(&prefix)
                 && is_old()
-                && SessionFile::open(&entry.path(), &self.identity.keys).is_ok_and(is_delivered)
+                && [&self.identity.keys, &Keys::default()]
+                    .into_iter()
+                    .any(|keys| SessionFile::open(&entry.path(), keys).is_ok_and(is_delivered))
             {
                 let _ = std::fs::remove_file(entry.path());
             }

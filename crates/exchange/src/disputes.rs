@@ -37,6 +37,7 @@ pub enum Keep {
 impl Node {
     /// Returns what was done, for people. Rows that are deleted are kept as settled conflicts.
     pub fn keep(&mut self, id: &str, keep: &Keep) -> Result<String> {
+        self.finish_slices(&mut crate::SyncReport::default())?;
         self.pack(&mut Vec::new())?;
         let held = pick(self.held_rows()?, Held::id, id, "held row")?;
         let table = self.schema.table_named(&held.table).context("its table is no longer replicated")?;

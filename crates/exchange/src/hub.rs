@@ -231,6 +231,14 @@ impl Hub {
         })
     }
 
+    /// Whether `published` is plain, or under a key that has been rotated out.
+    pub fn has_outdated_seal(&mut self, keys: &Keys) -> Result<bool> {
+        if keys.is_empty() {
+            return Ok(false);
+        }
+        self.db.query(SQL.get("published"), &[])?.first().map_or(Ok(false), |row| Ok(keys.is_outdated(row.bytes(0)?)))
+    }
+
     pub fn missing_tables(&mut self) -> Result<Vec<String>> {
         Ok([store::missing_tables(&mut *self.db, TABLES[0])?, store::missing_tables(&mut *self.db, TABLES[1])?]
             .concat())

@@ -55,6 +55,15 @@ pub fn grants(address: &Address, node: &str, account: &str) -> Result<String> {
         hub.db.dialect(),
         hub.db.hub_account().context("a SQLite hub has no accounts; whoever can write its file can do anything")?,
     );
+    let most = match dialect {
+        Dialect::Firebird => 31,
+        Dialect::Mysql => 32,
+        _ => 63,
+    };
+    anyhow::ensure!(
+        account.len() <= most,
+        "an account's name has at most {most} bytes here; pass a shorter one with --account"
+    );
     let values = [
         ("account", quote(dialect, account)),
         (

@@ -102,7 +102,7 @@ impl Node {
                 floor.join(&cut);
             }
         }
-        if floor != roster.floor() {
+        if floor != roster.floor() || hub.has_outdated_seal(&self.identity.keys)? {
             hub.raise_floor(&floor, &roster, &Published::read(&mut *self.db)?, &self.identity.keys)?;
         }
         let mut everywhere = roster.heads();

@@ -87,9 +87,7 @@ impl Node {
     pub fn sync(&mut self, options: &SyncOptions) -> Result<SyncReport> {
         let (mut report, began) = (SyncReport::default(), Instant::now());
         self.arrange_ids(&[], false)?;
-        if self.memo.slice.is_some() {
-            self.catch_up(&mut report)?;
-        }
+        self.finish_slices(&mut report)?;
         report.packed += self.pack(&mut report.problems)?;
         let mut archived = self.archive();
         let mut uploaded = None;

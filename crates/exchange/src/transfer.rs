@@ -66,7 +66,10 @@ impl Transfer<'_> {
     /// Uploads a session once more, in place of this node's copy and beside the others'.
     pub fn replace(&mut self, session: SessionId) -> Result<Vec<Damaged>> {
         let mut stored = self.from.1.read(self.from.0, &[Span::header(session)])?;
-        let (mut damaged, headers) = (Vec::new(), [self.decode(session, &mut stored)?]);
+        let (mut damaged, headers) = match self.decode(session, &mut stored) {
+            Ok(header) => (Vec::new(), [header]),
+            Err(error) => return Ok(vec![Damaged { session, error }]),
+        };
         self.to.1.remove(self.to.0, &[Span::of(session)])?;
         self.copy(&lacking(&headers, &HashSet::new()), &mut damaged).map(|()| damaged)
     }

@@ -41,6 +41,7 @@ pub fn uninstall(address: &Address, copy: bool, force: bool, observer: Rc<dyn Ob
     if identity.is_some() && !copy {
         match Node::load(address.open(Open::Existing)?, address, observer) {
             Ok(mut node) => {
+                node.finish_slices(&mut SyncReport::default())?;
                 report.held = node.counts()?.held;
                 node.release_ids()?;
                 report.undelivered = node.leave().err().map(|error| (error, node.archive_folder().ok()));

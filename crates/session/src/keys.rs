@@ -35,7 +35,7 @@ impl Secret {
     }
 
     fn id(&self) -> [u8; ID_BYTES] {
-        Hash::of(&[PREFIX.as_bytes(), &self.0].concat()).0.first_chunk().copied().unwrap_or_default()
+        checked_id(&Hash::of(&[PREFIX.as_bytes(), &self.0].concat()).0)
     }
 
     fn encrypt(&self, nonce: &[u8; NONCE_BYTES], aad: &[u8], msg: &[u8]) -> Vec<u8> {
@@ -58,6 +58,12 @@ impl Secret {
     pub fn decrypt_blob(&self, first_part: u32, blob: &[u8]) -> Result<Vec<u8>> {
         self.decrypt(&blob_nonce(first_part), &[], blob)
     }
+}
+
+/// The first four of `bytes`, and four of their hash, by which a damaged id is told from an unknown one.
+fn checked_id(bytes: &[u8]) -> [u8; ID_BYTES] {
+    let check = Hash::of(&bytes[..4]).0;
+    std::array::from_fn(|at| if at < 4 { bytes[at] } else { check[at - 4] })
 }
 
 fn blob_nonce(first_part: u32) -> [u8; NONCE_BYTES] {
@@ -106,6 +112,15 @@ impl Keys {
         Ok(hex::encode(new.id()))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Whether `bytes` are plain, or sealed under one of the older keys.
+    pub fn is_outdated(&self, bytes: &[u8]) -> bool {
+        bytes.strip_prefix(&PREAMBLE).is_none_or(|rest| self.0.iter().skip(1).any(|key| rest.starts_with(&key.id())))
+    }
+
     pub fn draw_secret(&self) -> Option<Secret> {
         self.0.first().map(|_| Secret::draw())
     }
@@ -123,6 +138,7 @@ impl Keys {
         };
         let (id, rest) = rest.split_first_chunk::<ID_BYTES>().context("it is cut short")?;
         let (nonce, sealed) = rest.split_first_chunk().context("it is cut short")?;
+        ensure!(checked_id(id) == *id, "it is damaged or forged");
         let Some(key) = self.0.iter().find(|key| key.id() == *id) else {
             let remedy = if self.0.is_empty() {
                 "name the network's key with --key-file"

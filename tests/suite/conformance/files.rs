@@ -9,6 +9,7 @@ crate::cases![
     a_session_that_came_as_a_file_is_passed_on_to_the_hub,
     inspect_shows_header_and_rows,
     a_damaged_blob_on_the_hub_applies_nothing_and_is_replaced,
+    a_joiner_calls_for_a_damaged_header_and_a_sound_copy_answers,
 ];
 
 /// Three sessions of `a`, which the hub does not get.
@@ -82,6 +83,20 @@ fn inspect_shows_header_and_rows(net: &mut Net) {
     let json = inspect(&["--json"]).json();
     assert_eq!((&json["header"]["session"], &json["rows"][0]["values"]["name"]), (&2.into(), &"it's".into()));
     assert_eq!((&json["rows"][0]["differences"]["stock"], &json["rows"][1]["op"]), (&(-3).into(), &"delete".into()));
+}
+
+fn a_joiner_calls_for_a_damaged_header_and_a_sound_copy_answers(net: &mut Net) {
+    let ([a, b], c) = (net.star(ITEM, TEA, &[]), net.db("c"));
+    net.hub.sql("UPDATE rpl_blob SET data = 'junk' WHERE session_number = 1 AND part = 0");
+    b.sql(&format!(
+        "UPDATE rpl_blob SET data = 'junk' WHERE origin = {} AND part = 1",
+        a.number("SELECT origin FROM rpl_node")
+    ));
+    net.install(&c, &[]).expect(1).says("try once more");
+    b.hubcap("sync", &[]).expect(3).says("damaged in this node's rpl_blob");
+    a.sync().says("replaced session 1 of a");
+    net.install(&c, &[]).expect(0);
+    assert_eq!(c.rows(ITEMS), "1,tea,3,10; 2,jam,5,20");
 }
 
 fn a_damaged_blob_on_the_hub_applies_nothing_and_is_replaced(net: &mut Net) {

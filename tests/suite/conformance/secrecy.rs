@@ -11,6 +11,7 @@ crate::cases![
     a_key_hides_rows_from_the_hub_and_from_files,
     the_hub_cannot_forge_swap_or_reorder,
     a_key_is_rotated_while_a_shop_is_offline,
+    a_running_network_takes_a_key,
     a_peers_definition_reaches_nothing_private,
 ];
 
@@ -115,6 +116,21 @@ fn a_key_is_rotated_while_a_shop_is_offline(net: &mut Net) {
     assert_eq!([&a, &b].map(|node| node.rows("SELECT price FROM item ORDER BY id")), ["8; 9", "3; 9"]);
     std::fs::copy(net.path("a.key"), net.path("b.key")).unwrap();
     converge(&[&b, &a], "SELECT price FROM item ORDER BY id", "8; 9");
+}
+
+fn a_running_network_takes_a_key(net: &mut Net) {
+    let ([a, b], c) = (net.star(ITEM, TEA, &[]), net.db("c"));
+    prune(net, &[&a, &b]);
+    keygen(net, &["a.key"]).expect(0);
+    a.sql("UPDATE item SET name = 'SECRETqzx' WHERE id = 1");
+    [&a, &b].iter().for_each(|node| _ = node.hubcap("install", &["--key-file", "a.key"]).expect(0));
+    a.sync();
+    let stored = net.hub.query("SELECT data FROM rpl_blob");
+    let shows =
+        |row: &Vec<Value>| matches!(&row[0], Value::Blob(bytes) if bytes.windows(9).any(|text| text == b"SECRETqzx"));
+    assert!(!stored.is_empty() && !stored.iter().any(shows));
+    net.install(&c, &["--key-file", "a.key"]).expect(4);
+    converge(&[&a, &b, &c], "SELECT name FROM item WHERE id = 1", "SECRETqzx");
 }
 
 fn a_peers_definition_reaches_nothing_private(net: &mut Net) {

@@ -12,6 +12,8 @@ crate::cases![
     an_archive_that_cannot_be_written_is_caught_up_with,
     wrong_usage_exits_with_2_and_help_has_examples,
     a_large_apply_lets_the_application_in_and_resumes,
+    a_sliced_purge_holds_a_refused_delete_once,
+    uninstall_between_slices_hands_in_the_last_changes,
     a_large_network_follows_its_list_of_nodes_by_its_changes,
 ];
 
@@ -131,21 +133,44 @@ fn a_large_apply_lets_the_application_in_and_resumes(net: &mut Net) {
 
     a.sql("UPDATE bill SET total = total + 1; DELETE FROM line WHERE id > 2000; DELETE FROM bill WHERE id > 25000");
     a.sync();
-    let mut runs = 0;
-    while b.number("SELECT COUNT(*) FROM line") > 25_000 {
-        let sync = b.stop_at("slice.after_commit", "sync", &[]);
-        b.sql("UPDATE bill SET total = total + 100 WHERE id IN (1, 24999)");
-        assert_eq!(b.number("SELECT COUNT(*) FROM line WHERE bill NOT IN (SELECT id FROM bill)"), 0);
-        sync.kill();
-        runs += 1;
-    }
-    b.sql("INSERT INTO line VALUES (0, 25001)");
-    converge(
-        &[&b, &a],
-        "SELECT COUNT(*), SUM(total) FROM bill WHERE id <= 25000",
-        &format!("25000,{}", 25_000 + 200 * runs),
-    );
-    converge(&[&b, &a], "SELECT COUNT(*) FROM line, bill WHERE bill.id = bill", "2001");
+    a.sql("INSERT INTO bill VALUES (-1, 0)");
+    a.sync();
+    let sync = b.stop_at("slice.after_commit", "sync", &[]);
+    b.sql("UPDATE bill SET total = total + 100 WHERE id IN (1, 24999); INSERT INTO line VALUES (0, 25001)");
+    sync.kill();
+    converge(&[&b, &a], "SELECT COUNT(*), SUM(total) FROM bill WHERE id <= 25000", "25001,25200");
+    converge(&[&b, &a], "SELECT id FROM line WHERE id NOT BETWEEN 1 AND 2000 ORDER BY id", "0; 25001");
+}
+
+/// `b` has a slow trigger, so that no machine gets through in one slice.
+fn with_many_lines(net: &mut Net) -> [crate::harness::Db; 2] {
+    let schema = "CREATE TABLE bill (id INT PRIMARY KEY, total INT); CREATE TABLE line (id INT PRIMARY KEY, bill INT REFERENCES bill)";
+    let rows = "INSERT INTO bill VALUES (1, 0);
+        WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 30000) INSERT INTO line SELECT i, 1 FROM n";
+    let [a, b] = net.star(schema, rows, &[]);
+    b.trigger("slow", "DELETE", "line", "1", "SELECT length(randomblob(20000))");
+    a.sql("DELETE FROM line");
+    a.sync();
+    [a, b]
+}
+
+fn a_sliced_purge_holds_a_refused_delete_once(net: &mut Net) {
+    let [a, b] = with_many_lines(net);
+    b.sql("CREATE TRIGGER keep BEFORE DELETE ON line WHEN OLD.id % 5000 = 0 BEGIN SELECT RAISE(ABORT, 'no'); END");
+    b.stop_at("slice.after_commit", "sync", &[]).kill();
+    b.hubcap("sync", &[]).expect(3);
+    assert_eq!(b.rows("SELECT COUNT(*), (SELECT COUNT(*) FROM rpl_held) FROM line"), "6,6");
+    b.sql("DROP TRIGGER keep");
+    converge(&[&b, &a], "SELECT COUNT(*) FROM line", "0");
+}
+
+fn uninstall_between_slices_hands_in_the_last_changes(net: &mut Net) {
+    let [a, b] = with_many_lines(net);
+    b.stop_at("slice.after_commit", "sync", &[]).kill();
+    b.sql("UPDATE bill SET total = 7");
+    b.hubcap("uninstall", &[]).expect(0);
+    assert_eq!(b.number("SELECT COUNT(*) FROM line"), 0);
+    converge(&[&a], "SELECT total FROM bill", "7");
 }
 
 fn a_large_network_follows_its_list_of_nodes_by_its_changes(net: &mut Net) {

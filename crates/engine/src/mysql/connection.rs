@@ -104,6 +104,10 @@ impl Connection {
         let conn = conn.map_err(|error| errors::of_login(&error, server))?;
         let mut connection = Self { conn, is_mariadb: false, max_packet: usize::MAX, is_broken: false };
         for row in connection.query(super::SQL.get("settings"), &[])? {
+            anyhow::ensure!(
+                row[2].as_int() != Some(1),
+                "the server has binlog_format = STATEMENT, under which InnoDB refuses our writes; set it to MIXED or ROW"
+            );
             connection.is_mariadb = row[0].as_str().is_some_and(|version| version.contains("MariaDB"));
             connection.max_packet = row[1].as_int().and_then(|bytes| bytes.try_into().ok()).unwrap_or(usize::MAX);
         }

@@ -27,11 +27,14 @@ fn classify(error: &Error) -> DbError {
         (1305, _) if reported.message.contains("SAVEPOINT") => ErrorKind::Busy,
         (1049, _) => ErrorKind::Missing,
         // Also a Galera member that is not ready or has lost its quorum, and a read-only replica.
-        (1040 | 1047 | 1053 | 1180 | 1290 | 1203 | 1927 | 4031, _) | (_, Some("08")) => ErrorKind::Unreachable,
+        (1040 | 1047 | 1053 | 1180 | 1290 | 1203 | 1226 | 1927 | 4031, _) | (_, Some("08")) => ErrorKind::Unreachable,
         // Cut or unconvertible data, a missing default, no partition, a CHECK, a SIGNAL, a trigger's own trouble.
         (1118 | 1265 | 1267 | 1270 | 1271 | 1364 | 1366 | 1416 | 1442 | 1526 | 1643 | 1644 | 3819 | 3854 | 3988, _) => {
             ErrorKind::Refused
         }
+        // A trigger's SELECT INTO of two rows, a cascade deeper than 15, a geometry with another SRID.
+        (1172 | 3008 | 3643, _) => ErrorKind::Refused,
+        (1296, _) if reported.message.contains("error 193") => ErrorKind::Refused,
         (_, Some("21" | "22" | "23" | "45")) => ErrorKind::Refused,
         _ => ErrorKind::Other,
     };

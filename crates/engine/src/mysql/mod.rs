@@ -77,11 +77,11 @@ impl Database for Mysql {
     }
 
     fn commit(&mut self) -> Result<()> {
-        self.run("COMMIT")
+        self.run(SQL.get("commit"))
     }
 
     fn rollback(&mut self) -> Result<()> {
-        self.run("ROLLBACK")?;
+        self.run(SQL.get("rollback"))?;
         if self.applying.is_some() { self.end_apply() } else { Ok(()) }
     }
 

@@ -384,12 +384,15 @@ fn head_of(sealed: &Sealed) -> Head {
     Head { name: sealed.header.node.clone(), number: sealed.header.id.number, hash: sealed.hash }
 }
 
-/// A session that changes keys goes alone, so that its moves start from the rows as its origin had them.
+/// A session that changes keys goes alone, so that its moves start from the rows as its origin had them. So does a large
+/// one, so that it can be sliced.
 fn next_batch<'a>(ready: &mut &'a [Sealed]) -> &'a [Sealed] {
     let mut weight = 0;
     let foldable = ready.iter().take_while(|sealed| {
         weight += sealed.header.blobs().map(|blob| blob.weight).sum::<usize>();
-        weight <= BATCH_WEIGHT && sealed.header.blobs().all(|blob| blob.rekeys == 0)
+        weight <= BATCH_WEIGHT
+            && sealed.header.blobs().all(|blob| blob.rekeys == 0)
+            && !slices::is_large(std::slice::from_ref(&sealed.header))
     });
     let count = foldable.count().max(1);
     ready.split_off(..count).unwrap_or_default()

@@ -65,14 +65,20 @@ impl Applying<'_> {
 
     /// Has the deletes of `table` wait where other steps can see them.
     pub(super) fn recall_deletes(&mut self, table: usize) -> Result<()> {
-        for (_, chunk) in
-            self.purge.iter_mut().flat_map(|purge| purge.chunks.extract_if(.., move |chunk| chunk.0 == table))
-        {
-            codec::unpack::<Deletes>(&chunk)?
-                .into_iter()
-                .for_each(|(key, step)| self.ledger.waiting.push(table, key, step));
+        let chunks = self.purge.iter_mut().flat_map(|purge| purge.chunks.extract_if(.., move |chunk| chunk.0 == table));
+        chunks.collect_vec().iter().try_for_each(|(_, chunk)| self.unpack_deletes(table, chunk).map(|_| ()))
+    }
+
+    /// Returns their keys. A stored chunk outlives the slice that made it, and what it left waiting.
+    fn unpack_deletes(&mut self, table: usize, chunk: &[u8]) -> Result<Vec<Key>> {
+        let mut keys = Vec::new();
+        for (key, step) in codec::unpack::<Deletes>(chunk)? {
+            if !self.ledger.waiting.at(table, &key).iter().any(|known| known.action == Action::Delete) {
+                self.ledger.waiting.push(table, key.clone(), step);
+            }
+            keys.push(key);
         }
-        Ok(())
+        Ok(keys)
     }
 
     pub(super) fn make_purge(&mut self) -> Result<()> {
@@ -86,15 +92,22 @@ impl Applying<'_> {
         let mut chunks = purge.chunks;
         // A parent must not seem to have children that are only about to leave it.
         self.retry(0..self.schema.tables.len())?;
+        // A parent that stays takes its children back, so their deletes must not commit before its own.
+        let may_revive = (0..self.schema.tables.len())
+            .filter(|table| self.schema.children_of(*table).next().is_some())
+            .any(|table| {
+                chunks.iter().any(|chunk| chunk.0 == table)
+                    || !self.ledger.waiting.keys_with(table, |step| step.action == Action::Delete).is_empty()
+            });
         self.observer.start("deleting", self.deletes_put_off);
         for table in (0..self.schema.tables.len()).rev() {
             // Within a table too, a child is likely to have the higher key.
             while let Some((_, chunk)) = chunks.pop_if(|chunk| chunk.0 == table) {
-                let deletes = codec::unpack::<Deletes>(&chunk)?;
-                let keys = deletes.iter().map(|(key, _)| key.clone()).collect();
-                deletes.into_iter().for_each(|(key, step)| self.ledger.waiting.push(table, key, step));
+                let keys = self.unpack_deletes(table, &chunk)?;
                 self.delete_outright(table, keys)?;
-                self.end_slice_if_due()?;
+                if !may_revive {
+                    self.end_slice_if_due()?;
+                }
             }
             // A row that nothing refers to is never revived by itself, so it does no harm by being held.
             self.delete_outright(table, self.ledger.waiting.keys_with(table, |step| step.action == Action::Delete))?;

@@ -13,8 +13,8 @@ use hubcap_session::Header;
 use serde::{Deserialize, Serialize};
 
 use super::{Applying, Ledger};
-use crate::logs;
 use crate::memo::{Memo, Slot};
+use crate::{Node, SyncReport, logs};
 
 /// Work up to both of these is never cut.
 const WHOLE_ROWS: usize = 20_000;
@@ -72,6 +72,13 @@ pub struct Slicing<'a> {
     pub memo: &'a Memo,
     pub turn: &'a mut Turn,
     pub has_committed: bool,
+}
+
+impl Node {
+    /// Comes before whatever counts on the logs being packed.
+    pub(crate) fn finish_slices(&mut self, report: &mut SyncReport) -> Result<()> {
+        if self.memo.slice.is_some() { self.catch_up(report) } else { Ok(()) }
+    }
 }
 
 impl Applying<'_> {

@@ -216,9 +216,15 @@ fn introduce(address: &Address, options: &InstallOptions, keys: &Keys) -> Result
             return Ok((Identity::draw_origin().0, Published::default(), Vec::new()));
         };
         roster.vacancy(&name)?;
-        let sessions =
-            Shelf::Hub(origin).opened(&mut *hub.db, &Span::headers_between(&roster.floor(), &roster.heads()), keys)?;
-        let sessions = sessions.into_iter().map(|sealed| sealed.header).collect();
+        let spans = Span::headers_between(&roster.floor(), &roster.heads());
+        let sessions = match Shelf::Hub(origin).opened(&mut *hub.db, &spans, keys) {
+            Err(error) if !options.dry_run && hub.call_for_damaged(origin, &spans, keys)? => {
+                bail!(
+                    "{error:#}; the other nodes have been asked to upload it again, so try once more after they have synced"
+                )
+            }
+            sessions => sessions?.into_iter().map(|sealed| sealed.header).collect(),
+        };
         anyhow::Ok((roster.network, hub.published(keys)?, sessions))
     };
     let (network, mut published, sessions) = read_network().with_context(|| format!("hub {hub_address}"))?;
@@ -299,6 +305,12 @@ fn revisit(
             if !options.dry_run {
                 node.reload()?;
                 node.follow_schema()?;
+                if let Some(path) = &options.key_file {
+                    node.identity.keys = Keys::read(Some(path))?;
+                }
+                if name.is_none() {
+                    node.finish_slices(&mut SyncReport::default())?;
+                }
                 name.map_or(Ok(()), |name| node.become_clone(name, options.hub.as_ref()))?;
                 // What was logged under the old arrangement travels under it.
                 node.pack(&mut Vec::new())?;

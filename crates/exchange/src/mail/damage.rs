@@ -1,12 +1,36 @@
 //! A session that is damaged on the hub is called for by the node that needs it, and uploaded again by one that has it.
 
 use anyhow::Result;
+use hubcap_model::{Origin, SessionId};
+use hubcap_session::{Keys, WrongKey};
 
 use super::{ANYONE, Envelope, TAKEN_FOR};
 use crate::SyncReport;
 use crate::hub::{Hub, Roster};
 use crate::mail::Letter;
 use crate::node::Node;
+use crate::shelf::{Shelf, Span, sound_header};
+
+impl Hub {
+    fn call_for(&mut self, sender: Origin, session: SessionId) -> Result<()> {
+        self.post(&Envelope {
+            id: Letter::draw_id(),
+            sender,
+            recipient: ANYONE,
+            wanted: Some(session),
+            ..Envelope::default()
+        })
+    }
+
+    /// For a node that cannot join without the headers in `spans`. Returns whether it called for any.
+    pub(crate) fn call_for_damaged(&mut self, sender: Origin, spans: &[Span], keys: &Keys) -> Result<bool> {
+        let mut damaged = Shelf::Hub(sender).read(&mut *self.db, spans)?;
+        damaged
+            .retain(|_, copies| sound_header(std::mem::take(copies), keys).is_err_and(|error| !error.is::<WrongKey>()));
+        damaged.keys().try_for_each(|(session, _)| self.call_for(sender, *session))?;
+        Ok(!damaged.is_empty())
+    }
+}
 
 impl Node {
     pub(super) fn mend_damage(
@@ -24,13 +48,7 @@ impl Node {
                 .map(|call| call.id),
         )?;
         for session in self.damaged.iter().filter(|session| ours.iter().all(|call| call.wanted != Some(**session))) {
-            hub.post(&Envelope {
-                id: Letter::draw_id(),
-                sender,
-                recipient: ANYONE,
-                wanted: Some(*session),
-                ..Envelope::default()
-            })?;
+            hub.call_for(sender, *session)?;
         }
         for (call, session) in theirs.into_iter().filter_map(|call| Some((call, call.wanted?))) {
             let is_here = self.heads.seen().includes(session) && !self.memo.floor.includes(session);
@@ -42,7 +60,13 @@ impl Node {
                 let (name, damaged) =
                     (self.name_of(session.origin), self.transfer(hub, true, &mut report.uploaded).replace(session)?);
                 report.problems.extend(damaged.iter().map(|damaged| damaged.describe(&name, false)));
-                self.news.push(format!("replaced session {} of {name} on the hub", session.number));
+                if damaged.is_empty() {
+                    self.news.push(format!("replaced session {} of {name} on the hub", session.number));
+                    hub.withdraw(std::iter::once(call.id))?;
+                } else {
+                    // Another node's copy may be sound.
+                    hub.take(call.id, sender, 0)?;
+                }
             }
         }
         Ok(())
