@@ -110,7 +110,7 @@ resume_postgres() {
 
 # start_mysql NAME SERVER [OPTION...], where SERVER is mariadbd or mysqld. The account root has no password.
 start_mysql() {
-  local common=(--no-defaults "--user=$(id -un)" "--datadir=$servers/$1")
+  local common=(--no-defaults "--user=${mysql_user:-$(id -un)}" "--datadir=$servers/$1")
   if [[ $2 == *mariadbd ]]; then
     mariadb-install-db "${common[@]}" --auth-root-authentication-method=normal --skip-test-db
   else
@@ -122,7 +122,7 @@ start_mysql() {
 
 # resume_mysql NAME SERVER PORT [OPTION...], for data that is there.
 resume_mysql() {
-  local common=(--no-defaults "--user=$(id -un)" "--datadir=$servers/$1") secure=()
+  local common=(--no-defaults "--user=${mysql_user:-$(id -un)}" "--datadir=$servers/$1") secure=()
   [ ! -e "$servers/server.key" ] || secure=("--ssl-cert=$servers/server.pem" "--ssl-key=$servers/server.key")
   "$2" "${common[@]}" --bind-address=127.0.0.1 "--port=$3" "--socket=$servers/$1/socket" "--pid-file=$servers/$1/pid" \
     --loose-mysqlx=OFF "${secure[@]}" "${@:4}" >>"$servers/$1.log" 2>&1 &
