@@ -77,7 +77,7 @@ def measure(nodes: int, folder: Path) -> None:
     steady.run(SALE)
     metered_sync("a sync that sends one sale", steady, hub)
     sold = 0
-    for missed, shop in ((nodes, away), (4 * nodes, far_away)):
+    for missed, shop in ((nodes, away), (6 * nodes, far_away)):
         for _ in range(missed - sold):
             busy.run(SALE)
             hubcap.run("sync", busy.address, "--offline")

@@ -230,11 +230,42 @@ pub fn take_blob(parts: &mut Parts, header: &Header, numbers: &Range<u32>) -> Re
 
 /// The whole sessions that this node retains but has not applied.
 pub fn unapplied(db: &mut dyn Database, applied: &Seen) -> Result<Vec<Sealed>> {
+    let spans = unapplied_spans(db, applied)?;
+    Shelf::Retained.sealed(db, &spans)
+}
+
+/// The same in pages of `size` sessions, none of which has seen a session of a later page. There is at least one page.
+pub fn unapplied_pages(db: &mut dyn Database, applied: &Seen, size: usize) -> Result<Vec<Vec<Span>>> {
+    let spans = unapplied_spans(db, applied)?;
+    let ids = Shelf::Retained.list(db, &spans)?.into_iter().map(|(id, ..)| id).sorted().dedup().collect_vec();
+    if ids.len() <= size {
+        return Ok(vec![header_spans(&ids)]);
+    }
+    let mut ranked = Vec::new();
+    for ids in ids.chunks(size) {
+        let headers = Shelf::Retained.headers(db, &header_spans(ids))?;
+        ranked.extend(headers.iter().map(|header| (header.seen.count(), header.id)));
+    }
+    ranked.sort_unstable();
+    Ok(ranked.chunks(size).map(|page| header_spans(&page.iter().map(|(_, id)| *id).sorted().collect_vec())).collect())
+}
+
+/// How many headers to have in memory at once, since each has an entry for every node.
+pub fn headers_at_once(nodes: usize) -> usize {
+    (1_000_000 / nodes.max(50)).max(1)
+}
+
+fn header_spans(sorted: &[SessionId]) -> Vec<Span> {
+    let runs = sorted.chunk_by(|a, b| a.origin == b.origin && a.number + 1 == b.number);
+    runs.map(|run| Span::headers(run[0].origin, run[0].number..=run[run.len() - 1].number)).collect()
+}
+
+fn unapplied_spans(db: &mut dyn Database, applied: &Seen) -> Result<Vec<Span>> {
     let (mut spans, mut previous) = (Vec::new(), 0);
     let sql = store::in_dialect(db, SQL.get("next_origin"));
     while let Some(origin) = db.query(&sql, &[previous.into()])?.first().and_then(|row| row[0].as_int()) {
         spans.push(Span::headers(Origin(origin), applied.last_of(Origin(origin)) + 1..=LAST));
         previous = origin;
     }
-    Shelf::Retained.sealed(db, &spans)
+    Ok(spans)
 }

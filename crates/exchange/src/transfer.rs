@@ -9,7 +9,7 @@ use hubcap_session::{HEADER_PART, Header, Keys, PART_BYTES, WrongKey};
 use itertools::Itertools;
 
 use crate::node::Identity;
-use crate::shelf::{LAST, Parts, Shelf, Span, sound_header, sound_part, tag};
+use crate::shelf::{LAST, Parts, Shelf, Span, headers_at_once, sound_header, sound_part, tag};
 use crate::{Observer, Tally, hub};
 
 const MOST_BYTES: usize = 4 << 20;
@@ -78,9 +78,12 @@ impl Transfer<'_> {
     pub fn run(&mut self, after: &mut Seen, until: &Seen) -> Result<Vec<Damaged>> {
         let (mut damaged, mut done, mut stopped) = (Vec::new(), after.clone(), HashSet::new());
         loop {
-            let page = |last: SessionId| SessionId {
-                number: last.number.min(done.last_of(last.origin) + SESSIONS_PER_ROUND),
-                ..last
+            let mut room = u32::try_from(headers_at_once(until.iter().count()))?.min(SESSIONS_PER_ROUND);
+            let page = |last: SessionId| {
+                let first = done.last_of(last.origin);
+                let number = last.number.min(first + room);
+                room -= number.saturating_sub(first);
+                SessionId { number, ..last }
             };
             let round: Seen = until.iter().filter(|last| !stopped.contains(&last.origin)).map(page).collect();
             let spans = Span::headers_between(&done, &round);

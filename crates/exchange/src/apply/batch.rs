@@ -100,9 +100,20 @@ impl Node {
             let header = Letter::header(&mut *self.db, letter)?;
             self.apply_batch(&Work::Corrections(header), &mut applied, problems)?;
         }
+        let (page_size, mut blocked) = (shelf::headers_at_once(self.memo.members.len()), Vec::new());
+        for page in shelf::unapplied_pages(&mut *self.db, &self.heads.seen(), page_size)? {
+            blocked.extend(self.apply_page(&page, &mut applied, problems)?);
+        }
+        applied.missing = missing(&self.heads.seen(), &blocked);
+        applied.names = blocked.iter().map(|sealed| (sealed.header.id.origin, sealed.header.node.clone())).collect();
+        self.adopt(&mut applied, problems).map(|()| applied)
+    }
+
+    /// Returns the sessions that must wait.
+    fn apply_page(&mut self, page: &[Span], applied: &mut Applied, problems: &mut Vec<String>) -> Result<Vec<Sealed>> {
         let mut seen = self.heads.seen();
         let mut heads = self.heads.clone();
-        let (ready, blocked): (Vec<_>, Vec<_>) = shelf::unapplied(&mut *self.db, &seen)?.into_iter().partition(|sealed| {
+        let (ready, blocked): (Vec<_>, Vec<_>) = Shelf::Retained.sealed(&mut *self.db, page)?.into_iter().partition(|sealed| {
             let header = &sealed.header;
             let is_ready = header.seen.iter().all(|id| seen.includes(id));
             let is_next = is_ready && [header.predecessor, Hash::default()].contains(&heads.hash_of(header.id.origin));
@@ -115,8 +126,6 @@ impl Node {
             }
             is_next
         });
-        applied.missing = missing(&seen, &blocked);
-        applied.names = blocked.iter().map(|sealed| (sealed.header.id.origin, sealed.header.node.clone())).collect();
         problems.extend(self.mismatches(&ready));
 
         if !ready.is_empty() {
@@ -128,13 +137,13 @@ impl Node {
         if !ready.is_empty() || counts.held + counts.busy > 0 {
             self.observer.start("applying", ready.iter().map(|sealed| sealed.header.rows()).sum());
             loop {
-                self.apply_sessions(next_batch(&mut rest), &mut applied, problems)?;
+                self.apply_sessions(next_batch(&mut rest), applied, problems)?;
                 if rest.is_empty() {
                     break;
                 }
             }
         }
-        self.adopt(&mut applied, problems).map(|()| applied)
+        Ok(blocked)
     }
 
     fn apply_sessions(&mut self, sessions: &[Sealed], applied: &mut Applied, problems: &mut Vec<String>) -> Result<()> {
