@@ -1,12 +1,18 @@
 -- name: settings
+-- A backlog must not fail for good on a role's time limits, nor a dead link keep its locks for hours.
+SET bytea_output = 'hex'; SET standard_conforming_strings = on; SET lock_timeout = '2s'; SET jit = off;
+SET client_min_messages = 'error'; SET statement_timeout = 0; SET idle_in_transaction_session_timeout = 0;
+SET tcp_keepalives_idle = 60; SET tcp_keepalives_interval = 10; SET tcp_keepalives_count = 6; SET tcp_user_timeout = 120000;
+
+-- name: node_settings
 -- Values travel as text, so nothing about that text may depend on the server's or the role's settings.
 -- With row_security off, a policy that would hide rows is an error and not a silent loss.
 SET DateStyle = 'ISO, YMD'; SET IntervalStyle = 'postgres'; SET TimeZone = 'UTC'; SET extra_float_digits = 3;
-SET bytea_output = 'hex'; SET lc_monetary = 'C'; SET standard_conforming_strings = on; SET xmloption = 'content';
-SET row_security = off; SET lock_timeout = '2s'; SET jit = off; SET client_min_messages = 'error';
--- A backlog must not fail for good on a role's time limits, nor a dead link keep its locks for hours.
-SET statement_timeout = 0; SET idle_in_transaction_session_timeout = 0;
-SET tcp_keepalives_idle = 60; SET tcp_keepalives_interval = 10; SET tcp_keepalives_count = 6; SET tcp_user_timeout = 120000;
+SET lc_monetary = 'C'; SET xmloption = 'content'; SET row_security = off;
+
+-- name: hub_settings
+-- A hub's policies keep each node to its own uploads.
+SET row_security = on;
 
 -- name: lock
 SELECT pg_try_advisory_lock(1752523363, hashtext(current_schema()));

@@ -26,9 +26,17 @@ pub struct Spool {
     receipts: ReceiptWriter,
 }
 
-/// What identifies an entry, and the rest.
+/// What an entry is about, and the rest.
 fn halves<'a>(log: &Log, entry: &'a [Value]) -> (&'a [Value], &'a [Value]) {
     entry.split_at(2 + log.key_width)
+}
+
+/// What tells an entry from the others of its millisecond. The columns that a log gains are NULL or 0 in older entries.
+fn write_identity(log: &Log, entry: &[Value], out: &mut Vec<u8>) -> Result<()> {
+    let (mark, rest) = halves(log, entry);
+    let mut telling = mark.iter().chain(rest.iter().filter(|value| !matches!(value, Value::Null | Value::Int(0))));
+    out.clear();
+    telling.try_for_each(|value| codec::write_to(value, out))
 }
 
 impl Spool {
@@ -47,11 +55,10 @@ impl Spool {
     ) -> Result<()> {
         codec::write_to(&(id, log.table.columns.iter().map(|column| &column.name).collect_vec()), &mut self.out)?;
         db.drain_log(&log.table, &mut |entry| {
-            let (mark, rest) = halves(log, entry);
+            write_identity(log, entry, &mut self.record)?;
+            self.receipts.push(id, entry[1].as_int().unwrap_or(0), &self.record);
             self.record.clear();
-            codec::write_to(&(0_u32, mark), &mut self.record)?;
-            self.receipts.push(id, entry[1].as_int().unwrap_or(0), &self.record[1..]);
-            codec::write_to(&rest, &mut self.record)?;
+            codec::write_to(&(0_u32, halves(log, entry)), &mut self.record)?;
             self.out.write_all(&self.record)?;
             log.read(entry, &mut found)
         })
@@ -66,7 +73,8 @@ impl Spool {
 }
 
 pub fn is_covered(receipts: &Receipts, id: u32, log: &Log, entry: &[Value]) -> bool {
-    receipts.cover(id, entry[1].as_int().unwrap_or(0), &codec::to_bytes(&halves(log, entry).0))
+    let mut identity = Vec::new();
+    write_identity(log, entry, &mut identity).is_ok() && receipts.cover(id, entry[1].as_int().unwrap_or(0), &identity)
 }
 
 /// Appends spooled entries to the logs, if they pass `test`, which is also given their table.

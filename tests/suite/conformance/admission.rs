@@ -9,6 +9,7 @@ crate::cases![
     a_joiner_takes_over_an_open_dispute,
     a_snapshot_file_needs_no_hub,
     a_clone_never_sends_the_originals_log,
+    a_copys_sale_in_the_same_millisecond_counts,
     existing_rows_merge,
     existing_rows_are_saved_and_replaced,
     a_joiners_ids_move_out_of_the_way,
@@ -100,6 +101,18 @@ fn a_snapshot_file_needs_no_hub(net: &mut Net) {
     a.hubcap("replay", &[&c.archive()[0]]).expect(0);
     converge(&[&a, &b], BOOKS, "first,1; first,2; first,3; first,4");
     converge(&[&a, &b, &c], BOOKS, "first,1; first,2; first,3; first,4");
+}
+
+fn a_copys_sale_in_the_same_millisecond_counts(net: &mut Net) {
+    let [a] = net.star(ITEM, TEA, STOCK);
+    let c = net.copy_of(&a, "c");
+    for (node, sold) in [(&a, 1), (&c, 2)] {
+        node.sql(&format!("UPDATE item SET stock = stock - {sold} WHERE id = 1"));
+        node.sql("UPDATE rpl_log_1 SET logged_at = 1700000000000");
+    }
+    a.sync();
+    c.hubcap("install", &["--node", "c", "--clone"]);
+    converge(&[&c, &a], "SELECT stock FROM item WHERE id = 1", "7");
 }
 
 fn a_clone_never_sends_the_originals_log(net: &mut Net) {

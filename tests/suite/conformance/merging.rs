@@ -107,7 +107,7 @@ fn the_later_of_delete_and_replace_decides(net: &mut Net) {
     a.skew(120_000);
     b.skew(60_000);
     converge(&[&a, &b], ITEMS, "1,new tea,1,1");
-    assert_eq!(b.rows("SELECT row_key, kind FROM rpl_conflicts ORDER BY row_key"), "1,delete undone; 2,row deleted");
+    assert_eq!(b.rows("SELECT row_key, kind FROM rpl_conflicts ORDER BY kind"), "1,delete undone; 2,row deleted");
 }
 
 fn changes_that_cancel_make_no_session(net: &mut Net) {

@@ -42,9 +42,8 @@ impl Postgres {
         let encoding = connection.encoding.clone();
         // Such a database holds any bytes, and would refuse to send those that are not UTF-8.
         let raw = if encoding == "SQL_ASCII" { "; SET client_encoding = 'SQL_ASCII'" } else { "" };
-        // A hub's policies keep each node to its own uploads.
-        let policies = if is_hub { "; SET row_security = on" } else { "" };
-        connection.run(&format!("{}{raw}{policies}", SQL.get("settings")))?;
+        let role = SQL.get(if is_hub { "hub_settings" } else { "node_settings" });
+        connection.run(&format!("{}; {role}{raw}", SQL.get("settings")))?;
         Ok(Self {
             stores_any_text: ["UTF8", "SQL_ASCII"].contains(&encoding.as_str()),
             connection,
