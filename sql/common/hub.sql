@@ -11,7 +11,7 @@ SELECT network, NULL, format_version, (SELECT COUNT(*) FROM rpl_hub_mail WHERE r
 FROM rpl_hub;
 
 -- name: reports
-SELECT origin, report, began_at FROM rpl_hub_nodes WHERE report IS NOT NULL;
+SELECT origin, report, began_at, last_error, failed_at FROM rpl_hub_nodes WHERE report IS NOT NULL;
 
 -- name: found
 INSERT INTO rpl_hub (id, format_version, network, keep_sessions, keep_files, wait_for_absent) VALUES (1, ?, ?, ?, ?, ?);
@@ -70,10 +70,10 @@ UPDATE rpl_hub_nodes SET last_contact = {now}, began_at = ?, report = ?, report_
 UPDATE rpl_hub_nodes SET last_contact = {now}, began_at = ? WHERE origin = ?;
 
 -- name: mail
-SELECT id, sender, recipient, request, refusal, taker, taken_until FROM rpl_hub_mail WHERE recipient IN (0, ?) OR sender = ?;
+SELECT id, sender, recipient, request, refusal, taker, taken_until, body FROM rpl_hub_mail WHERE recipient IN (0, ?) OR sender = ?;
 
 -- name: post
-INSERT INTO rpl_hub_mail (id, sender, recipient, request, refusal) VALUES (?, ?, ?, ?, ?);
+INSERT INTO rpl_hub_mail (id, sender, recipient, request, refusal, body) VALUES (?, ?, ?, ?, ?, ?);
 
 -- name: take
 UPDATE rpl_hub_mail SET taker = ?, taken_until = ? WHERE id = ? AND (taker IS NULL OR taker = ? OR taken_until < {now});
@@ -83,3 +83,29 @@ SELECT taker FROM rpl_hub_mail WHERE id = ?;
 
 -- name: withdraw
 DELETE FROM rpl_hub_mail WHERE id IN ({ids});
+
+-- name: standing_images
+SELECT id FROM rpl_hub_mail WHERE recipient = -1;
+
+-- name: glance
+-- Changes when there is something for a node to do.
+SELECT (SELECT CAST(SUM(last_session) AS {whole}) FROM rpl_hub_nodes WHERE origin <> ?), COUNT(*), MIN(id), MAX(id)
+FROM rpl_hub_mail WHERE recipient IN (0, ?);
+
+-- name: fail
+UPDATE rpl_hub_nodes SET last_error = ?, failed_at = ? WHERE origin = ?;
+
+-- name: peers_heard_at
+SELECT MIN(last_contact) FROM rpl_hub_nodes WHERE standing = 0 AND last_session > 0 AND origin <> ?;
+
+-- name: traffic
+SELECT origin, began_at, sent, received, lag_minutes, caught_up_at FROM rpl_hub_traffic ORDER BY origin, began_at;
+
+-- name: add_traffic
+INSERT INTO rpl_hub_traffic (origin, began_at, sent, received, lag_minutes, caught_up_at) VALUES (?, ?, ?, ?, ?, ?);
+
+-- name: forget_traffic
+DELETE FROM rpl_hub_traffic WHERE origin = ? AND (began_at < ? OR began_at = ?);
+
+-- name: prune_traffic
+DELETE FROM rpl_hub_traffic WHERE origin IN (SELECT origin FROM rpl_hub_nodes WHERE standing <> 0);

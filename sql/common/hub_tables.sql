@@ -17,13 +17,15 @@ CREATE TABLE rpl_hub_nodes (
   last_contact BIGINT,
   began_at BIGINT,
   report {bytes},
-  report_hash {name}
+  report_hash {name},
+  last_error {bytes},
+  failed_at BIGINT
 ){options};
 
 -- name: rpl_hub_mail
 -- Letters, whose content is in rpl_blob. A request is for `recipient`, or with 0 for whoever takes it first. A reply
 -- names its request, and has no content if it is a refusal. A call for a damaged session has that session's origin and
--- number in `request` and `refusal`.
+-- number in `request` and `refusal`. A remote request and its outcome are short, and stand in `body`.
 CREATE TABLE rpl_hub_mail (
   id BIGINT NOT NULL PRIMARY KEY,
   sender BIGINT NOT NULL,
@@ -32,7 +34,20 @@ CREATE TABLE rpl_hub_mail (
   refusal INTEGER NOT NULL,
   taker BIGINT,
   taken_until BIGINT,
+  body {bytes},
   UNIQUE (recipient, id)
+){options};
+
+-- name: rpl_hub_traffic
+-- A row for each past hour of the last week in which a node has synced.
+CREATE TABLE rpl_hub_traffic (
+  origin BIGINT NOT NULL,
+  began_at BIGINT NOT NULL,
+  sent BIGINT NOT NULL,
+  received BIGINT NOT NULL,
+  lag_minutes BIGINT NOT NULL,
+  caught_up_at BIGINT,
+  PRIMARY KEY (origin, began_at)
 ){options};
 
 -- name: rpl_hub

@@ -1,19 +1,29 @@
 -- name: identity
-SELECT format_version, network, origin, name, slot, hub, archive, clock_offset, last_contact, lane, keeps_to_blocks, text_encoding, key_file
+SELECT format_version, network, origin, name, slot, hub, archive, clock_offset, last_contact, lane, keeps_to_blocks, text_encoding, key_file,
+  is_replica, caught_up_at, pulse, error_unsent
 FROM rpl_node;
 
 -- name: identify
-INSERT INTO rpl_node (format_version, network, origin, name, slot, lane, hub, archive, text_encoding, key_file)
-VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?);
+INSERT INTO rpl_node (format_version, network, origin, name, slot, lane, hub, archive, text_encoding, key_file, is_replica)
+VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?);
 
 -- name: relocate
-UPDATE rpl_node SET hub = ?, archive = ?, text_encoding = ?, key_file = ?;
+UPDATE rpl_node SET hub = ?, archive = ?, text_encoding = ?, key_file = ?, is_replica = ?;
 
 -- name: reidentify
 UPDATE rpl_node SET origin = ?, name = ?, slot = ?, lane = ?, archive = ?;
 
 -- name: contacted
 UPDATE rpl_node SET clock_offset = ?, last_contact = ?;
+
+-- name: pulse
+UPDATE rpl_node SET caught_up_at = ?, peers_heard_at = ?, pulse = ?, error_unsent = 0;
+
+-- name: failed
+UPDATE rpl_node SET last_error = ?, failed_at = {now} + clock_offset, error_unsent = 1;
+
+-- name: last_error
+SELECT last_error, failed_at FROM rpl_node WHERE last_error IS NOT NULL;
 
 -- name: keep_to_blocks
 UPDATE rpl_node SET keeps_to_blocks = 1;
@@ -117,7 +127,14 @@ DELETE FROM rpl_tables WHERE table_name = ?;
 DELETE FROM rpl_fields WHERE table_name = ?;
 
 -- name: configure_table
-INSERT INTO rpl_tables (table_name, rpl_allfields, is_docheader, doc_field, doc_draft, natural_keys, key_generator) VALUES (?, ?, ?, ?, ?, ?, ?);
+INSERT INTO rpl_tables (table_name, rpl_allfields, is_docheader, doc_field, doc_draft, natural_keys, key_generator, direction)
+VALUES (?, ?, ?, ?, ?, ?, ?, ?);
 
 -- name: configure_field
 INSERT INTO rpl_fields (table_name, field_name, {merge}) VALUES (?, ?, ?);
+
+-- name: forget_filter
+DELETE FROM rpl_filters WHERE table_name = ?;
+
+-- name: configure_filter
+INSERT INTO rpl_filters (table_name, field_name, field_value) VALUES (?, ?, ?);

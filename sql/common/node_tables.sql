@@ -1,4 +1,4 @@
--- A node's state. Each statement is named after the table that it creates. docs/configuration.md explains the first two.
+-- A node's state. Each statement is named after the table that it creates. docs/configuration.md explains the first three.
 
 -- name: rpl_tables
 CREATE TABLE rpl_tables (
@@ -8,7 +8,8 @@ CREATE TABLE rpl_tables (
   doc_field {name},
   doc_draft {name},
   natural_keys INTEGER DEFAULT 0,
-  key_generator {name}
+  key_generator {name},
+  direction {name} DEFAULT 'both'
 ){options};
 
 -- name: rpl_fields
@@ -19,8 +20,38 @@ CREATE TABLE rpl_fields (
   PRIMARY KEY (table_name, field_name)
 ){options};
 
+-- name: rpl_filters
+CREATE TABLE rpl_filters (
+  table_name {key} NOT NULL,
+  field_name {key} NOT NULL,
+  field_value {key} NOT NULL,
+  PRIMARY KEY (table_name, field_name, field_value)
+){options};
+
+-- name: rpl_queries
+CREATE TABLE rpl_queries (
+  name {key} NOT NULL PRIMARY KEY,
+  sql_text {text} NOT NULL
+){options};
+
+-- name: rpl_commands
+-- docs/chains.md explains the columns up to `answer`. `ticket` names the request on the hub, and `batch` the question
+-- that it is one node's share of.
+CREATE TABLE rpl_commands (
+  id {serial} PRIMARY KEY,
+  node {name} NOT NULL,
+  action {name} NOT NULL,
+  argument {text},
+  state {key} DEFAULT 'new' NOT NULL,
+  answer {text},
+  ticket BIGINT,
+  batch BIGINT,
+  asked_at BIGINT,
+  UNIQUE (state, id)
+){options};
+
 -- name: rpl_node
--- One row.
+-- One row. Times are by the hub's clock. `pulse` is this hour's traffic; see crates/exchange/src/heartbeat.rs.
 CREATE TABLE rpl_node (
   origin BIGINT NOT NULL PRIMARY KEY,
   format_version INTEGER NOT NULL,
@@ -34,7 +65,15 @@ CREATE TABLE rpl_node (
   text_encoding {name},
   key_file {text},
   clock_offset BIGINT DEFAULT 0 NOT NULL,
-  last_contact BIGINT
+  last_contact BIGINT,
+  is_replica INTEGER DEFAULT 0 NOT NULL,
+  applying INTEGER DEFAULT 0 NOT NULL,
+  caught_up_at BIGINT,
+  peers_heard_at BIGINT,
+  pulse {name},
+  last_error {text},
+  failed_at BIGINT,
+  error_unsent INTEGER DEFAULT 0 NOT NULL
 ){options};
 
 -- name: rpl_captures
@@ -113,3 +152,11 @@ CREATE TABLE rpl_held (
   held_at BIGINT NOT NULL,
   data {bytes} NOT NULL
 ){options};
+
+-- name: rpl_status
+-- For an application that asks how fresh its copy is.
+CREATE VIEW rpl_status (node, lag_seconds, peer_lag_seconds, held_rows, conflicts) AS
+SELECT name, CAST(({now} + clock_offset - caught_up_at) / 1000 AS {whole}),
+  CAST(({now} + clock_offset - peers_heard_at) / 1000 AS {whole}),
+  (SELECT COUNT(*) FROM rpl_held WHERE state = 'held'), (SELECT COUNT(*) FROM rpl_conflicts WHERE settled = 0)
+FROM rpl_node;

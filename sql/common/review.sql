@@ -43,3 +43,9 @@ DELETE FROM rpl_held WHERE id IN ({ids});
 
 -- name: release_table
 DELETE FROM rpl_held WHERE table_name = ?;
+
+-- name: held_example
+SELECT table_name, row_key, reason FROM rpl_held WHERE state = 'held' {first_row};
+
+-- name: conflict_example
+SELECT table_name, row_key, lost_value, kept_value FROM rpl_conflicts WHERE settled = 0 {first_row};

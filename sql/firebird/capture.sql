@@ -75,3 +75,10 @@ RDB$SET_CONTEXT('USER_TRANSACTION', 'hubcap.generator.{nth}', GEN_ID({generator}
 -- Some triggers raise their generator to any id that they are given, and so into another node's range.
 noted = RDB$GET_CONTEXT('USER_TRANSACTION', 'hubcap.generator.{nth}');
     IF ({id} > noted + 1000 AND GEN_ID({generator}, 0) >= {id}) THEN noted = GEN_ID({generator}, noted - {id});
+
+-- name: refuse
+-- On a replica.
+CREATE TRIGGER {name} FOR {table} AFTER INSERT OR UPDATE OR DELETE POSITION 0 AS
+BEGIN
+  IF (RDB$GET_CONTEXT('USER_TRANSACTION', 'hubcap.applying') IS NULL) THEN EXCEPTION rpl_read_only {message};
+END;

@@ -1,10 +1,5 @@
 -- Run this in the hub's database as its owner, once CREATE USER has made the account with its password.
-GRANT SELECT, UPDATE (published) ON rpl_hub TO {account};
-GRANT SELECT, INSERT,
-  UPDATE (counters_climb, lane, standing, last_session, last_hash, pruned, changed_at, last_contact, began_at, report, report_hash)
-  ON rpl_hub_nodes TO {account};
-GRANT SELECT, INSERT, UPDATE, DELETE ON rpl_hub_mail TO {account};
-GRANT SELECT, INSERT, DELETE ON rpl_blob TO {account};
+{grants}
 -- It can add and remove only its own node's uploads.
 CREATE OR ALTER EXCEPTION rpl_other_node 'this account is for another node';
 SET TERM ^;

@@ -65,3 +65,9 @@ RDB$SET_CONTEXT('USER_TRANSACTION', 'hubcap.own', '{id}');
 -- name: set_generator
 -- This also moves an identity's generator, which ALTER SEQUENCE does not.
 SELECT GEN_ID({generator}, {last} - GEN_ID({generator}, 0)) FROM RDB$DATABASE;
+
+-- name: create_refusal
+CREATE OR ALTER EXCEPTION rpl_read_only 'this database is a read-only replica';
+
+-- name: drop_refusal
+DROP EXCEPTION rpl_read_only;

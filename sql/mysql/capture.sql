@@ -75,3 +75,9 @@ INSERT INTO rpl_undo_{id} (rpl_noted, {columns}) SELECT {noted}, {values} FROM {
 
 -- name: undo_table
 CREATE TABLE rpl_undo_{id} (rpl_order BIGINT NOT NULL AUTO_INCREMENT PRIMARY KEY, rpl_noted TINYINT, {columns}) ENGINE = InnoDB;
+
+-- name: refuse
+-- On a replica.
+CREATE TRIGGER {name} AFTER {event} ON {table} FOR EACH ROW IF @rpl_applying IS NULL THEN
+  SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = {message};
+END IF;

@@ -1,11 +1,6 @@
 -- Run this in the hub's database as an administrator. Then give the account a password, with ALTER USER, and unlock it.
 CREATE USER {account} ACCOUNT LOCK;
-GRANT SELECT, UPDATE (published) ON rpl_hub TO {account};
-GRANT SELECT, INSERT,
-  UPDATE (counters_climb, lane, standing, last_session, last_hash, pruned, changed_at, last_contact, began_at, report, report_hash)
-  ON rpl_hub_nodes TO {account};
-GRANT SELECT, INSERT, UPDATE, DELETE ON rpl_hub_mail TO {account};
-GRANT SELECT, INSERT, DELETE ON rpl_blob TO {account};
+{grants}
 -- It can add and remove only its own node's uploads.
 DELIMITER ;;
 CREATE TRIGGER {rule}_add BEFORE INSERT ON rpl_blob FOR EACH ROW

@@ -64,3 +64,8 @@ ROLLBACK; SET @rpl_applying = NULL, @rpl_undo = NULL, foreign_key_checks = 1, in
 
 -- name: stride
 SELECT @@global.auto_increment_increment, @@global.auto_increment_offset;
+
+-- name: begin_read_only
+-- For the session, since DDL would end a transaction.
+SET time_zone = DEFAULT /*M! , max_statement_time = {seconds} */ /*!80000 , max_execution_time = {millis} */;
+SET SESSION TRANSACTION READ ONLY;

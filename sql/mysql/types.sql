@@ -12,6 +12,9 @@ LONGTEXT;
 -- name: bytes
 LONGBLOB;
 
+-- name: serial
+BIGINT NOT NULL AUTO_INCREMENT;
+
 -- name: whole
 SIGNED;
 

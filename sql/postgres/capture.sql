@@ -83,3 +83,13 @@ END;
 -- Triggers fire in the order of their names, which is why these start with ! and with a prefix that ends in ~.
 CREATE OR REPLACE TRIGGER {name} BEFORE INSERT OR UPDATE OR DELETE ON {table} FOR EACH ROW
 WHEN (current_setting('hubcap.applying', true) = 'on') EXECUTE FUNCTION {function}('{place}');
+
+-- name: refuse
+-- On a replica.
+BEGIN
+  RAISE EXCEPTION USING MESSAGE = {message};
+END;
+
+-- name: refuse_trigger
+CREATE OR REPLACE TRIGGER {name} BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON {table} FOR EACH STATEMENT
+WHEN (current_setting('hubcap.applying', true) IS DISTINCT FROM 'on') EXECUTE FUNCTION {function}();

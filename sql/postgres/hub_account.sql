@@ -1,11 +1,6 @@
 -- Run this in the hub's database as an administrator, and then give the account a password.
 CREATE ROLE {account} LOGIN;
-GRANT SELECT, UPDATE (published) ON rpl_hub TO {account};
-GRANT SELECT, INSERT,
-  UPDATE (counters_climb, lane, standing, last_session, last_hash, pruned, changed_at, last_contact, began_at, report, report_hash)
-  ON rpl_hub_nodes TO {account};
-GRANT SELECT, INSERT, UPDATE, DELETE ON rpl_hub_mail TO {account};
-GRANT SELECT, INSERT, DELETE ON rpl_blob TO {account};
+{grants}
 -- It can add and remove only its own node's uploads.
 ALTER TABLE rpl_blob ENABLE ROW LEVEL SECURITY;
 DROP POLICY IF EXISTS rpl_all ON rpl_blob;

@@ -59,3 +59,10 @@ SELECT {nth}, last_value + is_called::int FROM {sequence};
 
 -- name: set_next_id
 SELECT setval(?::regclass, ?, false);
+
+-- name: begin_read_only
+BEGIN READ ONLY; SET LOCAL statement_timeout = {millis}; SET LOCAL TimeZone TO DEFAULT; SET LOCAL row_security = on;
+
+-- name: declare
+-- A cursor takes parameters and still gives text, and it takes nothing but a query.
+DECLARE rpl_result NO SCROLL CURSOR FOR {query};

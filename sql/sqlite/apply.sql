@@ -28,3 +28,6 @@ END;
 
 -- name: temporary_triggers
 SELECT name FROM sqlite_temp_master WHERE type = 'trigger';
+
+-- name: mark_applying
+UPDATE rpl_node SET applying = {mark};

@@ -36,3 +36,9 @@ END;
 -- name: probe
 INSERT INTO {log} (op, logged_at, {key_columns})
   SELECT 4, {now}, {key} FROM {table} WHERE {clash};
+
+-- name: refuse
+-- On a replica. hubcap sets the mark within its own transaction, so nobody else ever sees it.
+CREATE TRIGGER {name} BEFORE {event} ON {table} WHEN (SELECT applying FROM rpl_node) = 0 BEGIN
+  SELECT RAISE(ABORT, {message});
+END;

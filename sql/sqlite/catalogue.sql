@@ -1,5 +1,5 @@
 -- name: has_table
-SELECT 1 FROM sqlite_master WHERE type = 'table' AND name = ? COLLATE NOCASE;
+SELECT 1 FROM sqlite_master WHERE type IN ('table', 'view') AND name = ? COLLATE NOCASE;
 
 -- name: objects
 SELECT type, name, tbl_name, sql FROM sqlite_master WHERE sql IS NOT NULL ORDER BY name;

@@ -12,6 +12,9 @@ TEXT;
 -- name: bytes
 BLOB;
 
+-- name: serial
+INTEGER;
+
 -- name: whole
 INTEGER;
 

@@ -408,3 +408,33 @@ pub fn converge(nodes: &[&Db], query: &str, expected: &str) {
         assert_eq!(node.rows(query), expected, "on {}", node.name);
     }
 }
+
+/// A `hubcap run`, which ends with this.
+pub struct Running(pub Child);
+
+impl Running {
+    pub fn start(db: &Db, flags: &[&str]) -> Self {
+        Self(db.command("run", &[&["--quiet"], flags].concat()).stderr(Stdio::null()).spawn().unwrap())
+    }
+
+    #[track_caller]
+    pub fn exit_code(&mut self) -> Option<i32> {
+        wait_until(|| self.0.try_wait().unwrap().is_some());
+        self.0.wait().unwrap().code()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+#[track_caller]
+pub fn wait_until(mut is_so: impl FnMut() -> bool) {
+    let began = std::time::Instant::now();
+    while !is_so() {
+        assert!(began.elapsed().as_secs() < 60, "it did not happen within a minute");
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
+}

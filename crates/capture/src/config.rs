@@ -1,6 +1,6 @@
 //! What the user asks for in `rpl_tables` and `rpl_fields`, checked against the table.
 
-use crate::{Plan, Rename};
+use crate::{Condition, Direction, Plan, Rename, Scope};
 use anyhow::{Context, Result, bail, ensure};
 use hubcap_model::find_name;
 use hubcap_model::{Affinity, ColumnObstacle, Table, Value};
@@ -18,6 +18,9 @@ pub struct TableConfig {
     pub document: Option<(String, Value)>,
     /// The Firebird generator that the application takes the key from, where the catalogue does not show it.
     pub generator: Option<String>,
+    pub direction: Direction,
+    /// Its rows of `rpl_filters`: a column, and a value as it was typed.
+    pub filter: Vec<(String, String)>,
 }
 
 /// Why `table` cannot be replicated, with the remedy.
@@ -65,6 +68,8 @@ impl TableConfig {
             natural_keys: false,
             document: None,
             generator: None,
+            direction: Direction::Both,
+            filter: Vec::new(),
         }
     }
 
@@ -156,6 +161,23 @@ impl TableConfig {
             counters[at] = Some(false);
             document = Some((plan.name_for(&table.columns[at].name), draft.clone()));
         }
+        let mut filter = Vec::new();
+        let typed: Vec<_> = self.filter.iter().map(|(field, value)| anyhow::Ok((find(field)?, value))).try_collect()?;
+        for (at, typed) in typed.into_iter().sorted().into_group_map().into_iter().sorted() {
+            let column = &table.columns[at];
+            ensure!(
+                key.contains(&at) || counters[at] == Some(false),
+                "{name}.{} cannot filter rows; choose a column that travels and is no counter",
+                column.name
+            );
+            let values = typed.iter().map(|typed| Condition::value_for(column, typed)).collect::<Result<_>>();
+            let values = values.with_context(|| format!("the filter of table {name}"))?;
+            filter.push(Condition { name: plan.name_for(&column.name), values });
+        }
+        ensure!(
+            filter.is_empty() || self.direction != Direction::Send,
+            "table {name} only sends, so it has no use for a filter; leave out one of the two"
+        );
         check_columns(table, |at| key.contains(&at) || counters[at].is_some())?;
         ensure!(
             self.generator.is_none() || table.columns[key[0]].kind.int_range().is_some(),
@@ -172,6 +194,7 @@ impl TableConfig {
             natural_keys: self.natural_keys,
             document,
             generator: self.generator.clone(),
+            scope: Scope { direction: self.direction, filter, is_read_only: false },
             ..plan
         })
     }

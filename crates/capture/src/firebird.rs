@@ -62,6 +62,7 @@ pub fn triggers(replicated: &Replicated, log: &Log, all: &[Table]) -> Vec<Routin
     let sql = |name: &str| SQL.fill("capture", &[&values[..], &[("name", &quote(name))]].concat());
     let capture = Routine::new(&format!("rpl_{}_capture", replicated.id), Some(&on), Role::Vital, sql);
     std::iter::once(capture)
+        .chain(Routine::refusals(replicated, Dialect::Firebird, SQL, &["WRITE"]))
         .chain(Guards::of(replicated, all).into_iter().flat_map(|guards| guards.triggers()))
         .collect()
 }
@@ -69,12 +70,18 @@ pub fn triggers(replicated: &Replicated, log: &Log, all: &[Table]) -> Vec<Routin
 /// Without these the application's own statements would be refused, whether or not a trigger has anything to do.
 pub fn grants(replicated: &Replicated, routine: &Routine) -> Vec<String> {
     let mut rights = vec![format!("INSERT ON rpl_log_{}", replicated.id)];
-    if routine.role == Role::Guard {
+    if is_refusal(&routine.name) {
+        rights = vec!["USAGE ON EXCEPTION rpl_read_only".to_owned()];
+    } else if routine.role == Role::Guard {
         rights = vec![format!("ALL ON rpl_undo_{}", replicated.id)];
         rights.extend(cascading_keys(&replicated.table).map(|key| format!("SELECT ON {}", quote(&key.parent))));
         rights.extend(numbered(replicated).map(|(generator, _)| format!("USAGE ON SEQUENCE {generator}")));
     }
     rights.iter().unique().map(|right| format!("GRANT {right} TO TRIGGER {}", quote(&routine.name))).collect()
+}
+
+pub fn is_refusal(trigger: &str) -> bool {
+    Routine::stem(trigger).is_some_and(|stem| stem.ends_with("_no_write"))
 }
 
 fn cascading_keys(table: &Table) -> impl Iterator<Item = &ForeignKey> {

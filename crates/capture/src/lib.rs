@@ -8,6 +8,7 @@ mod plan;
 pub mod postgres;
 mod replicated;
 mod routine;
+mod scope;
 pub mod side_effects;
 pub mod sql;
 pub mod sqlite;
@@ -16,3 +17,5 @@ pub use config::{TableConfig, obstacle};
 pub use plan::{Plan, Rename};
 pub use replicated::{Document, Replicated};
 pub use routine::{Role, Routine};
+
+pub use scope::{Condition, Direction, Scope};

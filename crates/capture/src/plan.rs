@@ -5,6 +5,8 @@ use hubcap_session::{Field, Layout, codec};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use crate::Scope;
+
 /// The name that a column travels under, and the name that it has in a table.
 pub type Rename = (String, String);
 
@@ -18,6 +20,7 @@ pub struct Plan {
     pub natural_keys: bool,
     pub document: Option<(String, Value)>,
     pub generator: Option<String>,
+    pub scope: Scope,
     /// The highest id that the table's first key column could hold when it was published. All nodes share ids out by it.
     pub highest_id: Option<i64>,
     /// The user says that every node's column has been widened since.

@@ -102,6 +102,13 @@ pub fn triggers(replicated: &Replicated, log: &Log, all: &[Table]) -> Vec<Routin
     // A row trigger reaches every partition by itself, but a TRUNCATE trigger does not.
     let truncatable = std::iter::once(table).chain(&table.partitions);
     routines.extend(truncatable.map(|on| trigger(&format!("rpl_{id}_truncate"), "truncate", on, &capture, "")));
+    if replicated.plan.scope.is_read_only {
+        let refuse =
+            function("refuse", "function", &SQL.fill("refuse", &[("message", &replicated.refusal(Dialect::Postgres))]));
+        let tables = std::iter::once(table).chain(&table.partitions);
+        let triggers = tables.map(|on| trigger(&format!("rpl_{id}_no_write"), "refuse_trigger", on, &refuse, ""));
+        routines.extend([refuse.clone()].into_iter().chain(triggers));
+    }
     if all.iter().any(|table| !table.triggers.is_empty()) {
         // The prefix is in the function too, so that a new one replaces the function and with it the triggers.
         let last = after_all_names(table);
@@ -118,7 +125,7 @@ pub fn triggers(replicated: &Replicated, log: &Log, all: &[Table]) -> Vec<Routin
 fn role(template: &str) -> Role {
     match template {
         "rows" => Role::Vital,
-        "function" | "truncate" => Role::Capture,
+        "function" | "truncate" | "refuse_trigger" => Role::Capture,
         _ => Role::Guard,
     }
 }

@@ -5,7 +5,7 @@ use hubcap_model::{Column, Dialect, Key, Table, Value, find_name};
 use hubcap_session::Occasion;
 use hubcap_session::{Definition, Layout};
 
-use crate::Plan;
+use crate::{Direction, Plan};
 
 /// A *field* is an index into `fields`. A *position* counts the key's columns first and the fields after them.
 #[derive(Clone, Debug)]
@@ -76,6 +76,34 @@ impl Replicated {
 
     pub fn position_of(&self, column: usize) -> Option<usize> {
         self.columns().position(|replicated| replicated == column)
+    }
+
+    pub fn column_at(&self, position: usize) -> &Column {
+        position
+            .checked_sub(self.key.len())
+            .map_or_else(|| &self.table.columns[self.key[position]], |field| self.field(field))
+    }
+
+    /// The position of what travels as `name`.
+    pub fn position_named(&self, name: &str) -> Option<usize> {
+        self.position_of(self.table.column_named(self.plan.column_of(name))?)
+    }
+
+    pub fn only_sends(&self) -> bool {
+        self.plan.scope.direction == Direction::Send && !self.plan.scope.is_read_only
+    }
+
+    pub fn only_receives(&self) -> bool {
+        self.plan.scope.direction == Direction::Receive || self.plan.scope.is_read_only
+    }
+
+    /// What the application is told when it writes to a replica. MySQL takes 128 characters.
+    pub fn refusal(&self, dialect: Dialect) -> String {
+        let name: String = self.name().chars().take(50).collect();
+        crate::sql::literal(
+            dialect,
+            &format!("hubcap: this database is a read-only replica; change {name} on another node").into(),
+        )
     }
 
     /// The stored columns that stay on this node.

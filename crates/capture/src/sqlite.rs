@@ -71,7 +71,7 @@ pub fn triggers(replicated: &Replicated, log: &Log) -> Vec<Routine> {
         Routine::new(&format!("rpl_{}_{template}", replicated.id), Some(&quote(&table.name)), Role::Vital, sql)
     };
     let has_local_columns = replicated.local_columns().next().is_some();
-    vec![
+    let capture = [
         trigger("insert", &[("new_key", &key_of("NEW."))]),
         trigger("delete", &[("old_key", &key_of("OLD."))]),
         trigger(
@@ -94,7 +94,11 @@ pub fn triggers(replicated: &Replicated, log: &Log) -> Vec<Routine> {
                 ("probes", &probes(true)),
             ],
         ),
-    ]
+    ];
+    capture
+        .into_iter()
+        .chain(Routine::refusals(replicated, Dialect::Sqlite, SQL, &["INSERT", "UPDATE", "DELETE"]))
+        .collect()
 }
 
 /// `UPDATE OF` goes by the name in the statement, and a rowid has three more.

@@ -1,13 +1,16 @@
-//! The exit statuses. Wrong usage, which is 2, is clap's.
+//! The exit statuses.
 
 use std::io::ErrorKind::BrokenPipe;
 
 use hubcap_engine::ErrorKind;
 
+use crate::journal::complain;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
     Done = 0,
     Failed = 1,
+    Misused = 2,
     Attention = 3,
     Later = 4,
 }
@@ -20,16 +23,16 @@ impl Exit {
             return Self::Done;
         }
         if matches!(ErrorKind::of(error), ErrorKind::Busy | ErrorKind::Unreachable) {
-            eprintln!("hubcap: {error:#}\nNothing is lost; the next run will catch up.");
+            complain(&format!("{error:#}\nNothing is lost; the next run will catch up."));
             return Self::Later;
         }
-        eprintln!("hubcap: {error:#}");
+        complain(&format!("{error:#}"));
         Self::Failed
     }
 
     /// Prints what a person should look at.
     pub fn of_problems(problems: &[String]) -> Self {
-        problems.iter().for_each(|problem| eprintln!("hubcap: {problem}"));
+        problems.iter().for_each(|problem| complain(problem));
         if problems.is_empty() { Self::Done } else { Self::Attention }
     }
 

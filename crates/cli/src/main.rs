@@ -3,13 +3,20 @@
 mod arguments;
 mod commands;
 mod exit;
+mod journal;
 mod output;
 mod progress;
+mod results;
+mod schedulers;
+mod settings;
 mod sheet;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+
+use crate::exit::Exit;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -17,6 +24,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 /// Keeps databases in step over bad links.
 #[derive(Parser)]
 #[command(
+    name = "hubcap",
     version,
     after_help = "\
 Examples:
@@ -36,11 +44,22 @@ Exit status:
   4  the hub was unreachable or a lock was taken; the next run will catch up"
 )]
 struct Arguments {
+    /// A file of flags [default: hubcap.toml, here or in the user's configuration folder]
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
     #[command(subcommand)]
     command: commands::Command,
 }
 
 fn main() -> ExitCode {
-    let exit = Arguments::parse().command.run().unwrap_or_else(|error| exit::Exit::of_error(&error));
+    let exit = match settings::complete(&Arguments::command(), std::env::args_os().collect()) {
+        Ok((words, file)) => {
+            Arguments::parse_from(words).command.run(file).unwrap_or_else(|error| Exit::of_error(&error))
+        }
+        Err(error) => {
+            journal::complain(&format!("{error:#}"));
+            Exit::Misused
+        }
+    };
     ExitCode::from(exit as u8)
 }

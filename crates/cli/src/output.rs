@@ -1,6 +1,7 @@
 //! Shapes that several commands print: counts, times, tables and JSON.
 
 use std::io::Write;
+use std::time::Duration;
 
 use anyhow::Result;
 use hubcap_model::{Key, Millis, Value};
@@ -22,6 +23,27 @@ pub fn count(number: usize, noun: &str) -> String {
 pub fn time(millis: Millis) -> String {
     let time = chrono::DateTime::from_timestamp_millis(millis);
     time.map_or_else(|| millis.to_string(), |time| time.to_rfc3339_opts(chrono::SecondsFormat::Millis, true))
+}
+
+/// As users type it, and in days where it is a whole number of them.
+pub fn period(period: Duration) -> String {
+    const DAY: u128 = 24 * 60 * 60 * 1000;
+    match period.as_millis() {
+        millis if millis % DAY == 0 => format!("{}d", millis / DAY),
+        _ => humantime::format_duration(period).to_string(),
+    }
+}
+
+/// Roughly, as in `3 minutes`.
+pub fn span(millis: Millis) -> String {
+    indicatif::HumanDuration(Duration::from_millis(millis.max(0).unsigned_abs())).to_string()
+}
+
+/// Text from another node, which must not steer the terminal or break a line.
+pub fn tame(text: &str) -> String {
+    text.chars()
+        .flat_map(|letter| if letter.is_control() { letter.escape_default().collect_vec() } else { vec![letter] })
+        .collect()
 }
 
 pub fn print_table<const N: usize>(rows: &[[String; N]]) -> Result<()> {

@@ -21,7 +21,7 @@ impl<W: Write> Sheet<W> {
         Ok(self.0.write_record(cells.into_iter().map(cell)).map_err(std::io::Error::from)?)
     }
 
-    pub fn finish(mut self) -> Result<()> {
+    pub fn flush(&mut self) -> Result<()> {
         Ok(self.0.flush()?)
     }
 }

@@ -2,6 +2,9 @@
 
 use hubcap_model::{Table, Value, find_table};
 
+/// Our only view.
+pub const STATUS_VIEW: &str = "rpl_status";
+
 #[derive(Clone, Debug, Default)]
 pub struct Catalogue {
     /// The application's tables.
@@ -36,6 +39,12 @@ impl Catalogue {
         self.tables.iter().any(|table| !table.triggers.is_empty())
     }
 
+    pub(crate) fn pass_over(&mut self, name: String, what: &'static str) {
+        if !name.eq_ignore_ascii_case(STATUS_VIEW) {
+            self.passed_over.push((name, what));
+        }
+    }
+
     pub(crate) fn add(&mut self, table: Table) {
         if is_own_table(&table.name) { self.own_tables.push(table) } else { self.tables.push(table) }
     }
@@ -43,9 +52,13 @@ impl Catalogue {
 
 /// An application may have an `rpl_…` table of its own, which `uninstall` must leave alone.
 pub fn is_own_table(name: &str) -> bool {
-    const STATE: [&str; 15] = [
+    const STATE: [&str; 19] = [
         "tables",
         "fields",
+        "filters",
+        "commands",
+        "queries",
+        "hub_traffic",
         "node",
         "captures",
         "databases",

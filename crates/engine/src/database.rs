@@ -121,6 +121,27 @@ impl<'a> Write<'a> {
     }
 }
 
+/// A user's query, with a `?` for each argument.
+#[derive(Clone, Copy, Debug)]
+pub struct ReadOnly<'a> {
+    pub sql: &'a str,
+    /// As they were typed. The engine converts each to the type that its place calls for.
+    pub arguments: &'a [String],
+    pub limit: std::time::Duration,
+}
+
+impl ReadOnly<'_> {
+    pub(crate) fn check(&self, parameters: usize, is_query: bool) -> Result<()> {
+        anyhow::ensure!(is_query, "it is not a query that only reads");
+        anyhow::ensure!(
+            parameters == self.arguments.len(),
+            "it takes {parameters} argument(s), not {}",
+            self.arguments.len()
+        );
+        Ok(())
+    }
+}
+
 /// One connection. Errors hold a [`crate::DbError`]. Dropping it rolls back and gives up its locks.
 pub trait Database {
     fn dialect(&self) -> Dialect;
@@ -162,6 +183,10 @@ pub trait Database {
 
     /// Runs one statement on our own tables, with a `?` for each parameter, and returns its rows.
     fn query(&mut self, sql: &str, parameters: &[Value]) -> Result<Vec<Row>>;
+
+    /// Streams the rows of one statement that can change nothing, and returns its columns' names. The engine stops it at
+    /// the time limit. The connection is fit for nothing else afterwards.
+    fn read_only(&mut self, query: &ReadOnly<'_>, sink: RowSink<'_>) -> Result<Vec<String>>;
 
     /// Completes `insert`, which lacks its VALUES, for rows of `width` values each.
     fn insert(&mut self, insert: &str, width: usize, values: &[Value]) -> Result<()> {

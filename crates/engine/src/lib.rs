@@ -14,7 +14,7 @@ mod server;
 mod sqlite;
 
 pub use address::{Address, Open};
-pub use catalogue::{Catalogue, OwnTrigger, is_own_table};
+pub use catalogue::{Catalogue, OwnTrigger, STATUS_VIEW, is_own_table};
 pub use database::*;
 pub use ddl::Creation;
 pub use error::{DbError, ErrorKind};

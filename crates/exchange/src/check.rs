@@ -1,7 +1,7 @@
 //! Check: what would replicate and what would not, without changing anything.
 
 use anyhow::{Context, Result};
-use hubcap_capture::{TableConfig, side_effects};
+use hubcap_capture::{Direction, TableConfig, side_effects};
 use hubcap_engine::{Address, Catalogue, Database, Open};
 use hubcap_model::{Table, Trigger};
 use itertools::Itertools;
@@ -141,6 +141,18 @@ fn describe(table: &Table, plan: &hubcap_capture::Plan) -> String {
         ("key", layout.key.iter().join(", ")),
         ("counters", layout.fields.iter().filter(|field| field.counter).map(|field| &field.name).join(", ")),
         ("document header by", plan.document.iter().map(|(field, _)| field).join("")),
+        (
+            "direction",
+            Some(plan.scope.direction).filter(|way| *way != Direction::Both).map_or("", Direction::name).to_owned(),
+        ),
+        (
+            "only rows with",
+            plan.scope
+                .filter
+                .iter()
+                .map(|only| format!("{} = {}", only.name, only.values.iter().format(" or ")))
+                .join(" and "),
+        ),
         ("kept local", staying(false).map(|column| &column.name).join(", ")),
         ("generated, so left out", staying(true).map(|column| &column.name).join(", ")),
     ];

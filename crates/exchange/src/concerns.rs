@@ -7,6 +7,7 @@ use itertools::Itertools;
 
 use crate::memo::{Care, Doubt};
 use crate::node::{Node, State};
+use crate::subset::Crossings;
 
 /// One replicated table.
 pub struct TableStatus {
@@ -41,7 +42,12 @@ impl Node {
         self.schema.tables.iter().zip(&self.states).map(status).sorted_by(|a, b| a.name.cmp(&b.name)).collect()
     }
 
-    pub(crate) fn unverified(&self) -> Vec<String> {
+    /// What needs a person, whatever this run has done.
+    pub(crate) fn standing_problems(&mut self) -> Result<Vec<String>> {
+        Ok(self.unverified().into_iter().chain(self.stranded_rows()?).collect())
+    }
+
+    fn unverified(&self) -> Vec<String> {
         let line = |table: &Replicated| {
             let (Care { doubt, gaps, .. }, name) = (self.memo.care_of(table), table.name());
             let why = match &doubt {
@@ -63,6 +69,15 @@ impl Node {
             .filter(|table| table.plan.paused_until.is_none() && self.is_unverified(table))
             .map(line)
             .collect()
+    }
+
+    /// What a filter cannot do for lack of a node that has all the rows.
+    fn stranded_rows(&mut self) -> Result<Option<String>> {
+        let Crossings { leaving, wanted, asked } = Crossings::load(&mut *self.db, &self.schema)?;
+        let (leaving, coming) = (leaving.len(), wanted.len() + asked.len());
+        Ok((self.memo.keeper.is_none() && leaving + coming > 0).then(|| {
+            format!("{leaving} row(s) cannot leave this node's filter and {coming} cannot come in, until some node has those tables without a filter")
+        }))
     }
 
     /// What keeps this node from replicating until a peer has synced.
@@ -96,7 +111,10 @@ impl Node {
         let offered = self.memo.offered.iter().map(|name| offer_note(name));
         let upgrade =
             self.memo.upgrade_until.map(|_| "the triggers are off for an upgrade of the application".to_owned());
-        paused.chain(offered).chain(upgrade).collect()
+        let strayed = self.schema.tables.iter().filter(|table| self.memo.care_of(table).has_strayed).map(|table| {
+            format!("table {} only receives, so what was changed in it here stays here; `hubcap install DB --existing replace` undoes that", table.name())
+        });
+        paused.chain(offered).chain(upgrade).chain(strayed).collect()
     }
 }
 

@@ -1,8 +1,8 @@
 //! `rpl_tables` and `rpl_fields`. Users fill them by hand, so they are read as people type.
 
 use anyhow::{Context, Result, bail};
-use hubcap_capture::TableConfig;
 use hubcap_capture::sql::{quote, quote_table};
+use hubcap_capture::{Direction, TableConfig};
 use hubcap_engine::{Catalogue, Database, Row, Select};
 use hubcap_model::{Value, find_name};
 use itertools::Itertools;
@@ -10,7 +10,7 @@ use itertools::Itertools;
 use crate::node::SQL;
 use crate::store;
 
-const TABLE_COLUMNS: [(&str, &str); 7] = [
+const TABLE_COLUMNS: [(&str, &str); 8] = [
     ("table_name", "{name}"),
     ("rpl_allfields", "INTEGER DEFAULT 1"),
     ("is_docheader", "INTEGER DEFAULT 0"),
@@ -18,9 +18,13 @@ const TABLE_COLUMNS: [(&str, &str); 7] = [
     ("doc_draft", "{name}"),
     ("natural_keys", "INTEGER DEFAULT 0"),
     ("key_generator", "{name}"),
+    ("direction", "{name} DEFAULT 'both'"),
 ];
 const FIELD_COLUMNS: [(&str, &str); 3] =
     [("table_name", "{name}"), ("field_name", "{name}"), ("merge", "{name} DEFAULT 'latest'")];
+
+const FILTER_COLUMNS: [(&str, &str); 3] =
+    [("table_name", "{name}"), ("field_name", "{name}"), ("field_value", "{name}")];
 
 /// A user may have made the table with fewer columns. Those that it lacks read as NULL.
 fn rows(db: &mut dyn Database, catalogue: &Catalogue, name: &str, wanted: &[(&str, &str)]) -> Result<Vec<Row>> {
@@ -93,7 +97,28 @@ pub fn read(db: &mut dyn Database, catalogue: &Catalogue) -> Result<Vec<TableCon
         }
         let (all_fields, natural_keys) = (flag(&row, 1, true)?, flag(&row, 5, false)?);
         let generator = text(&row[6]).map(|typed| generator_name(catalogue, &typed)).transpose()?;
-        configs.push(TableConfig { table, all_fields, fields: Vec::new(), natural_keys, document, generator });
+        let direction = text(&row[7]).map_or(Some(Direction::Both), |typed| Direction::parse(&typed));
+        let direction = direction.with_context(|| {
+            format!("rpl_tables.direction is {} for table {table}; set it to 'both', 'send' or 'receive'", row[7])
+        })?;
+        configs.push(TableConfig {
+            all_fields,
+            natural_keys,
+            document,
+            generator,
+            direction,
+            ..TableConfig::whole(&table)
+        });
+    }
+    for row in rows(db, catalogue, "rpl_filters", &FILTER_COLUMNS)? {
+        let (Some(table), Some(field)) = (text(&row[0]), text(&row[1])) else {
+            bail!("rpl_filters has a row without a table_name or a field_name; delete it");
+        };
+        let at = position(&configs, &table_name(catalogue, &table));
+        let at = at.with_context(|| {
+            format!("rpl_filters names {table}, which is not in rpl_tables; mend or delete the row")
+        })?;
+        configs[at].filter.push((field, text(&row[2]).unwrap_or_default()));
     }
     for row in rows(db, catalogue, "rpl_fields", &FIELD_COLUMNS)? {
         let (Some(table), Some(field)) = (text(&row[0]), text(&row[1])) else {
@@ -142,9 +167,11 @@ pub fn write(
 ) -> Result<()> {
     let is_kept = |name: &str| position(before, name).is_some_and(|at| after.contains(&before[at]));
     let is_rewritten = |name: &str| !is_kept(name) && position(before, name).or(position(after, name)).is_some();
-    for (table, statement, columns) in
-        [("rpl_tables", "forget_table", &TABLE_COLUMNS[..1]), ("rpl_fields", "forget_fields", &FIELD_COLUMNS[..1])]
-    {
+    for (table, statement, columns) in [
+        ("rpl_tables", "forget_table", &TABLE_COLUMNS[..1]),
+        ("rpl_fields", "forget_fields", &FIELD_COLUMNS[..1]),
+        ("rpl_filters", "forget_filter", &FILTER_COLUMNS[..1]),
+    ] {
         for row in rows(db, catalogue, table, columns)?.into_iter().unique() {
             if text(&row[0]).is_some_and(|typed| is_rewritten(&table_name(catalogue, &typed))) {
                 db.query(SQL.get(statement), &row)?;
@@ -163,8 +190,12 @@ pub fn write(
             draft.into(),
             config.natural_keys.into(),
             config.generator.as_deref().into(),
+            config.direction.name().into(),
         ];
         db.query(SQL.get("configure_table"), &row)?;
+        for (field, value) in config.filter.iter().unique() {
+            db.query(SQL.get("configure_filter"), &[table.clone(), field.as_str().into(), value.as_str().into()])?;
+        }
         for field in &config.fields {
             let merge = if field.counter { "counter" } else { "latest" };
             db.query(

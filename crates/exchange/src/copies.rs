@@ -63,6 +63,8 @@ pub struct Comparison<'a> {
     pub logged: &'a HashMap<Key, Trail>,
     /// An update or a delete in the log does not excuse a row that the network has never heard of, or has forgotten.
     pub is_replaced: bool,
+    /// The node is not meant to have all of the table's rows.
+    pub is_partial: bool,
     pub observer: &'a dyn Observer,
 }
 
@@ -112,7 +114,7 @@ impl Comparison<'_> {
                             found(key, difference)?;
                         }
                     }
-                    None if was_ever_absent(table, history) => {}
+                    None if self.is_partial || was_ever_absent(table, history) => {}
                     None => missing.add(MISSING, || format!("key {key}")),
                 }
             }
@@ -128,7 +130,10 @@ impl Comparison<'_> {
                 let is_excused =
                     |key: &Key| self.logged.get(key).is_some_and(|trail| !self.is_replaced || trail.needs_whole_row());
                 for (key, _) in keys.iter().zip(known).filter(|(key, known)| known.is_empty() && !is_excused(key)) {
-                    differences.add(EXTRA, || format!("key {key}"));
+                    // In a table that only sends, these are the very rows that are to go out.
+                    if !table.only_sends() {
+                        differences.add(EXTRA, || format!("key {key}"));
+                    }
                     found(key, Difference::Extra)?;
                 }
             }

@@ -19,7 +19,7 @@ use crate::rows::{self, Rows};
 use crate::schema::{Link, Schema};
 use crate::shelf::{Shelf, Span};
 use crate::timeline::{Reader, WholeHistory};
-use crate::{SyncReport, logs, renumbering, store};
+use crate::{SyncReport, logs, renumbering, store, subset};
 
 /// Dependants are followed this far, which also ends a walk round rows that refer to each other.
 const MAX_DEPTH: usize = 64;
@@ -166,11 +166,12 @@ impl Node {
 }
 
 pub fn refers(link: &Link, key: &Key, step: &Step) -> Key {
-    let value = |position: &usize| match position.checked_sub(key.len()) {
-        Some(field) => step.edit(field).map_or(Value::Null, |edit| edit.applied_to(&Value::Null)),
-        None => key[*position].clone(),
-    };
-    link.positions.iter().map(value).collect()
+    tuple_of(&link.positions, key, step)
+}
+
+/// What `step` has at `positions`.
+pub fn tuple_of(positions: &[usize], key: &Key, step: &Step) -> Key {
+    positions.iter().map(|position| subset::value_at(key, None, Some(step), *position).unwrap_or_default()).collect()
 }
 
 /// A row and all that refer to it, each after its parents.

@@ -12,7 +12,7 @@ use itertools::Itertools;
 
 use crate::node::Node;
 use crate::published::Published;
-use crate::shelf::{Shelf, Span};
+use crate::shelf::{Absent, Shelf, Span};
 use crate::{archive, config};
 
 /// Where a session's parts are.
@@ -77,7 +77,10 @@ impl Node {
                 };
                 for entry in changes.blobs.iter().filter(may_have) {
                     let bytes = match &source {
-                        Source::Retained => Shelf::Retained.blob(&mut *self.db, &header, &entry.parts)?,
+                        Source::Retained => match Shelf::Retained.blob(&mut *self.db, &header, &entry.parts) {
+                            Err(error) if error.is::<Absent>() => continue,
+                            bytes => bytes?,
+                        },
                         Source::File(path) => SessionFile::open(path, &self.identity.keys)?
                             .blob(&entry.parts)
                             .with_context(|| path.display().to_string())?,

@@ -1,6 +1,6 @@
 //! The hub: a database that holds the network's id, its list of nodes, and their sessions.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use anyhow::{Context, Result, bail, ensure};
 use hubcap_capture::sql::SqlFile;
@@ -34,7 +34,7 @@ pub struct Roster {
     /// Some letter is for the node that asks, or for anyone.
     pub has_mail: bool,
     /// Of the asker's report.
-    report_hash: Option<String>,
+    pub report_hash: Option<String>,
     pub members: Vec<Member>,
 }
 
@@ -62,19 +62,6 @@ pub struct Member {
     pub pruned: u32,
     pub changed_at: Millis,
     pub last_contact: Option<Millis>,
-}
-
-/// What a node said of itself at its last sync.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Report {
-    pub held: usize,
-    pub conflicts: usize,
-    pub seen: Seen,
-    /// It waits for a table's rows, and will need the sessions around them.
-    pub is_loading: bool,
-    /// The hub has all that was logged there before this time.
-    #[serde(skip)]
-    pub began_at: Millis,
 }
 
 impl Member {
@@ -120,6 +107,18 @@ impl Roster {
         self.members
             .iter()
             .filter(move |member| member.is_active() && !member.is_unfinished() && member.origin != origin)
+    }
+
+    /// The one that a user means. Of two live copies, that is the one heard last.
+    pub fn working_node(&self, typed: &str) -> Result<&Member> {
+        self.members
+            .iter()
+            .filter(|member| member.is_called(typed))
+            .max_by_key(|member| member.last_contact)
+            .with_context(|| {
+                let mut names = self.members.iter().filter(|member| member.is_active()).map(|member| &member.name);
+                format!("the network has no node {typed}; it has {}", names.join(", "))
+            })
     }
 
     pub fn check_network(&self, identity: &Identity) -> Result<()> {
@@ -218,12 +217,6 @@ impl Hub {
             .context("it is not a hub; check its address, or rebuild a lost hub with `install DB --hub HUB --move`")
     }
 
-    pub fn reports(&mut self) -> Result<HashMap<Origin, Report>> {
-        let report =
-            |row: &Row| Ok((row.origin(0)?, Report { began_at: row.int(2)?, ..codec::from_bytes(row.bytes(1)?)? }));
-        self.db.query(SQL.get("reports"), &[])?.iter().map(report).collect()
-    }
-
     /// The tables that were defined by sessions which may be gone.
     pub fn published(&mut self, keys: &Keys) -> Result<Published> {
         self.db.query(SQL.get("published"), &[])?.first().map_or(Ok(Published::default()), |row| {
@@ -280,18 +273,6 @@ impl Hub {
         bail!("too many nodes are joining at once; run this command again")
     }
 
-    /// Without `is_news` the hub has the report already.
-    /// Sends the report only if the hub has another, since it grows with the network.
-    pub fn heartbeat(&mut self, origin: Origin, report: &Report, roster: &Roster) -> Result<()> {
-        let (began_at, origin, report) = (report.began_at.into(), origin.into(), codec::to_bytes(report));
-        let hash = short(Hash::of(&report));
-        if roster.report_hash.as_ref() == Some(&hash) {
-            run(&mut *self.db, "heartbeat_alone", &[began_at, origin]).map(|_| ())
-        } else {
-            run(&mut *self.db, "heartbeat", &[began_at, report.into(), hash.as_str().into(), origin]).map(|_| ())
-        }
-    }
-
     pub fn set_standing(&mut self, origin: Origin, standing: Standing) -> Result<()> {
         run(&mut *self.db, "stand", &[(standing as i64).into(), origin.into()]).map(|_| ())
     }
@@ -308,7 +289,7 @@ impl Hub {
             self.prune(SessionId { origin: member.origin, number: member.pruned }, member.origin)
         });
         match cleared.and_then(|()| {
-            ["prune_mail", "prune_letters"]
+            ["prune_mail", "prune_letters", "prune_traffic"]
                 .iter()
                 .try_for_each(|statement| self.db.query(SQL.get(statement), &[]).map(|_| ()))
         }) {

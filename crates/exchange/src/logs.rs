@@ -10,8 +10,6 @@ use hubcap_model::Key;
 use hubcap_session::Trail;
 use itertools::Itertools;
 
-use crate::store::Columns;
-
 /// What has been logged since the last pack.
 pub fn pending(db: &mut dyn Database, log: &Log) -> Result<HashMap<Key, Trail>> {
     let mut trails = HashMap::<Key, Trail>::new();
@@ -62,16 +60,21 @@ pub fn trail_of(db: &mut dyn Database, log: &Log, key: &Key) -> Result<Trail> {
 
 /// Which of `logs` have entries.
 pub fn with_entries(db: &mut dyn Database, logs: &[Log]) -> Result<Vec<bool>> {
-    let mut found = Vec::new();
+    let rows = entry_tests(db, logs.iter()).into_iter().map(|sql| crate::store::one_row(db, &sql, &[]));
+    rows.flatten_ok().map_ok(|flag| flag.as_int() == Some(1)).collect()
+}
+
+/// Statements whose rows together have a 1 or a 0 for each of `logs`.
+pub fn entry_tests<'a>(db: &dyn Database, logs: impl Iterator<Item = &'a Log>) -> Vec<String> {
+    let tests = logs.map(|log| {
+        format!("CASE WHEN EXISTS (SELECT 1 FROM {}) THEN 1 ELSE 0 END", quote_table(db.dialect(), &log.table))
+    });
     // A statement on Firebird reads at most 255 tables.
-    for logs in logs.chunks(200) {
-        let tests = logs.iter().map(|log| quote_table(db.dialect(), &log.table));
-        let tests = tests.map(|log| format!("CASE WHEN EXISTS (SELECT 1 FROM {log}) THEN 1 ELSE 0 END")).join(", ");
-        let sql = format!("SELECT {tests} {}", db.types().get("from_nothing"));
-        let row = crate::store::one_row(db, &sql, &[])?;
-        found.extend((0..logs.len()).map(|at| row.int::<i64>(at).is_ok_and(|flag| flag != 0)));
-    }
-    Ok(found)
+    tests
+        .chunks(200)
+        .into_iter()
+        .map(|mut tests| format!("SELECT {} {}", tests.join(", "), db.types().get("from_nothing")))
+        .collect()
 }
 
 /// `entries` come from [`Log::entry`].

@@ -28,6 +28,10 @@ pub enum Slot {
     /// The deletes that a sliced apply has put by.
     Purge = 3,
     Roster = 4,
+    /// See `subset`, `orders` and `watch`.
+    Crossings = 5,
+    Orders = 6,
+    Rhythm = 7,
 }
 
 impl Slot {
@@ -78,6 +82,16 @@ pub struct Memo {
     /// Letters whose rows are yet to be written here: images of tables, and values for new columns.
     pub images: Vec<Origin>,
     pub corrections: Option<Origin>,
+    /// The same for rows that have moved into a filter.
+    pub fetched: Option<Origin>,
+    /// A peer that has all the rows of the tables that are filtered here.
+    pub keeper: Option<Origin>,
+    /// An image that stays on the hub for whoever joins.
+    pub standing_image: Option<Origin>,
+    /// Letters with the results of queries, which stay until their requests go.
+    pub results: Vec<Origin>,
+    /// When the last regular verification began, by the hub's clock.
+    pub verified_at: Millis,
     /// There may be letters to clear away, here or on the hub.
     pub has_letters: bool,
 }
@@ -100,6 +114,10 @@ pub struct Care {
     /// What becomes of its rows when it is adopted.
     pub existing: Existing,
     pub renumber: bool,
+    /// The table only sends, and other nodes' changes to it have been passed over.
+    pub is_incomplete: bool,
+    /// The table only receives, and has been changed here.
+    pub has_strayed: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -14,9 +14,12 @@ use hubcap_session::codec::Hash;
 use itertools::Itertools;
 
 use crate::apply::Turn;
+use crate::caps::Allowance;
+use crate::heartbeat::Vitals;
 use crate::hub::{Hub, Member};
 use crate::memo::{Memo, Slot};
 use crate::schema::Schema;
+use crate::scoping::Wants;
 use crate::shelf::Shelf;
 use crate::store::{self, Columns};
 use crate::transfer::Transfer;
@@ -41,6 +44,9 @@ pub struct Node {
     pub(crate) mailed: Tally,
     pub(crate) damaged: Vec<SessionId>,
     pub(crate) turn: Turn,
+    /// The last of this node's sessions that this run has seen on the hub.
+    pub(crate) delivered: Option<u32>,
+    pub(crate) allowance: Allowance,
     pub(crate) observer: Rc<dyn Observer>,
 }
 
@@ -63,6 +69,9 @@ pub struct Identity {
     pub keys: Keys,
     /// The hub's clock less this database's.
     pub clock_offset: Millis,
+    pub is_replica: bool,
+    /// See `heartbeat`.
+    pub vitals: Vitals,
     pub last_contact: Option<Millis>,
 }
 
@@ -136,7 +145,14 @@ impl Identity {
 
     pub fn member(&self, db: &dyn Database) -> Member {
         let Self { origin, name, slot, lane, .. } = self.clone();
-        Member { origin, name, slot, lane, counters_climb: db.capabilities().counters_climb, ..Member::default() }
+        Member {
+            origin,
+            name,
+            slot,
+            lane,
+            counters_climb: db.capabilities().counters_climb && !self.is_replica,
+            ..Member::default()
+        }
     }
 
     /// Stores what a new incarnation changes.
@@ -169,6 +185,8 @@ impl Identity {
             last_contact: row[8].as_int(),
             lane: row.int(9).ok(),
             keeps_to_blocks: row.int::<i64>(10)? != 0,
+            is_replica: row.int::<i64>(13)? != 0,
+            vitals: Vitals::from_row(&row[14..]),
         }))
     }
 }
@@ -281,6 +299,8 @@ impl Node {
             stored_plans: HashMap::new(),
             news: Vec::new(),
             turn: Turn::begin(),
+            delivered: None,
+            allowance: Allowance::default(),
             mailed: Tally::default(),
             damaged: Vec::new(),
             observer,
@@ -307,10 +327,19 @@ impl Node {
 
     /// What is moved is added to `tally`.
     pub(crate) fn transfer<'a>(&'a mut self, hub: &'a mut Hub, is_upload: bool, tally: &'a mut Tally) -> Transfer<'a> {
+        let wants = (!is_upload).then(|| Wants::of(&self.schema, &self.states, &self.identity, &self.memo));
         let (here, there) =
             ((&mut *self.db as _, Shelf::Retained), (&mut *hub.db as _, Shelf::Hub(self.identity.origin)));
         let (from, to) = if is_upload { (here, there) } else { (there, here) };
-        Transfer { from, to, identity: &self.identity, observer: &*self.observer, tally }
+        Transfer {
+            from,
+            to,
+            identity: &self.identity,
+            wants,
+            caps: &self.allowance.caps,
+            observer: &*self.observer,
+            tally,
+        }
     }
 
     /// The table that a user typed.

@@ -18,7 +18,6 @@ use crate::hub::Roster;
 use crate::node::{Identity, Node, SQL};
 use crate::rows;
 use crate::schema::Schema;
-use crate::shelf::Shelf;
 use crate::timeline::{Reader, Timeline};
 
 const RANGE: i64 = 1 << 23;
@@ -74,7 +73,7 @@ fn counters<'a>(db: &dyn Database, schema: &'a Schema) -> (Vec<Counter<'a>>, Vec
     let drawing =
         all.flat_map(|table| &table.columns).filter_map(|column| column.counter.as_ref().zip(column.highest_id()));
     let shared_limits = drawing.into_grouping_map().min();
-    for (table, replicated) in schema.tables.iter().enumerate() {
+    for (table, replicated) in schema.tables.iter().enumerate().filter(|(_, table)| !table.plan.scope.is_read_only) {
         let definition = &replicated.table;
         // A key that refers to another table takes its values from there.
         let is_numbered = |at: &usize| {
@@ -244,7 +243,7 @@ impl Node {
             let (from, to) = (Key::from(next), Key::from(own));
             let near = timelines[counter.table].only(|_, blob| blob.last >= from && blob.first < to);
             let (mut stream, mut last) = (near.stream(), None);
-            while let Some(chunk) = stream.next_chunk(&Reader::new(Shelf::Retained), db)? {
+            while let Some(chunk) = stream.next_chunk(&Reader::lenient(), db)? {
                 last = chunk
                     .iter()
                     .filter_map(|recorded| recorded.change.key.as_int())

@@ -11,8 +11,9 @@ use hubcap_session::{Header, Keys};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use crate::heartbeat::Report;
 use crate::held::{WaitKind, Waiting};
-use crate::hub::{Hub, Member, Report, Roster};
+use crate::hub::{Hub, Member, Roster};
 use crate::node::{Node, SQL, State};
 use crate::pack::SessionBuilder;
 use crate::published::Published;
@@ -20,7 +21,7 @@ use crate::schema::Schema;
 use crate::shelf::{self, Sealed, Shelf, Span};
 use crate::store::{self, Columns};
 use crate::timeline::{Reader, Recorded, Timeline, WholeHistory};
-use crate::{conflicts, disputes};
+use crate::{conflicts, disputes, mail};
 
 const DAY: Millis = 24 * 60 * 60 * 1000;
 /// A node prunes four times in the time that sessions are kept, and at least this often.
@@ -105,11 +106,13 @@ impl Node {
         if floor != roster.floor() || hub.has_outdated_seal(&self.identity.keys)? {
             hub.raise_floor(&floor, &roster, &Published::read(&mut *self.db)?, &self.identity.keys)?;
         }
+        self.find_keeper(hub, &roster, true)?;
         let mut everywhere = roster.heads();
         progress.iter().for_each(|(seen, _)| everywhere.intersect(seen));
         self.prune_archive(&everywhere, retention.files)?;
         self.memo.amend(&mut *self.db, Transaction::Write, |db, memo| {
             memo.pruned_at = roster.now;
+            db.query(mail::COMMANDS.get("prune"), &[roster.now.saturating_sub(retention.files.max(DAY)).into()])?;
             conflicts::prune(db, now.saturating_sub(retention.files))
         })
     }
@@ -157,14 +160,15 @@ impl Node {
         let (schema, heads, ours) = (Rc::clone(&self.schema), self.heads.seen(), self.identity.origin);
         let unarchived = self.db.query(SQL.get("unarchived"), &[])?.first().map(|row| row.int(0)).transpose()?;
         let is_needed = unarchived.is_some_and(|number| floor.includes(SessionId { origin: ours, number }))
-            || !self.memo.images.is_empty();
+            || !self.memo.images.is_empty()
+            || self.memo.fetched.is_some();
         if is_needed || !heads.covers(floor) || (self.memo.floor.covers(floor) && !self.memo.has_residues) {
             return Ok(());
         }
         self.memo.amend(&mut *self.db, Transaction::Write, |db, memo| {
             memo.floor.join(floor);
             memo.contested.retain(|session| !floor.includes(*session));
-            let (mut reader, mut old) = (Reader::new(Shelf::Retained), WholeHistory::of(memo.floor.clone()));
+            let (mut reader, mut old) = (Reader::lenient(), WholeHistory::of(memo.floor.clone()));
             let mut residues = BTreeMap::<SessionId, Vec<(usize, Recorded)>>::new();
             for (table, keys) in keys_in_question(db, &schema, &memo.contested)?.iter().enumerate() {
                 for recorded in
@@ -219,7 +223,7 @@ fn keys_in_question(db: &mut dyn Database, schema: &Schema, contested: &[Session
     for (timeline, keys) in Timeline::of_each(schema, &sessions)?.iter().zip(&mut keys) {
         let naming = timeline.only(|_, blob| blob.births > 0);
         let mut stream = naming.stream();
-        while let Some(chunk) = stream.next_chunk(&Reader::new(Shelf::Retained), db)? {
+        while let Some(chunk) = stream.next_chunk(&Reader::lenient(), db)? {
             keys.extend(
                 chunk
                     .into_iter()

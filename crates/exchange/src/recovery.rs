@@ -18,8 +18,9 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::entries::{self, Spool};
+use crate::heartbeat::Report;
 use crate::held::{Action, Step};
-use crate::hub::{Hub, Member, Report, Roster};
+use crate::hub::{Hub, Member, Roster};
 use crate::node::{Head, Identity, Node, SQL, State};
 use crate::rows::Rows;
 use crate::schema::Schema;

@@ -11,7 +11,7 @@ use crate::memo::Slot;
 use crate::node::Node;
 
 /// With fewer nodes, storing the copy costs more than it saves.
-const MANY_NODES: usize = 32;
+pub const MANY_NODES: usize = 32;
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 struct Known {

@@ -1,6 +1,6 @@
 //! The replicated tables, parents first, and the foreign keys between them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 
 use hubcap_capture::Replicated;
@@ -18,6 +18,8 @@ pub struct Schema {
     /// Tables that refer to each other are one group. No table refers to a later group.
     pub groups: Vec<Range<usize>>,
     pub links: Vec<Link>,
+    /// For a table of which this node has only some rows: how many foreign keys lie between it and a filter.
+    depths: Vec<Option<usize>>,
     by_name: HashMap<String, usize>,
 }
 
@@ -35,6 +37,8 @@ pub struct Link {
     /// The referred columns are the parent's key, in its order.
     pub refers_to_key: bool,
     pub cascades_updates: bool,
+    /// The child has a row only if the parent has the one that it refers to; see `subset`.
+    pub governs: bool,
 }
 
 impl Schema {
@@ -60,9 +64,40 @@ impl Schema {
         }
         let logs = tables.iter().map(|table| Log::of(table, catalogue.schema.as_deref())).collect();
         let by_name = tables.iter().map(|table| table.name().to_owned()).zip(0..).collect();
-        let mut schema = Self { catalogue, tables, logs, groups, links: Vec::new(), by_name };
+        let mut schema = Self { catalogue, tables, logs, groups, links: Vec::new(), depths: Vec::new(), by_name };
         schema.links = (0..schema.tables.len()).flat_map(|child| schema.read_links(child)).collect();
+        schema.depths = schema.depths_below(|table| !table.plan.scope.filter.is_empty());
+        for link in &mut schema.links {
+            let (Some((parent, _)), Some(depth @ 1..)) = (&link.parent, schema.depths[link.child]) else { continue };
+            // In a cycle of tables, only the keys that lead towards a filter count.
+            let is_cycle = schema.groups.iter().any(|group| group.contains(parent) && group.contains(&link.child));
+            link.governs = schema.depths[*parent].is_some_and(|above| above < depth || !is_cycle);
+        }
         schema
+    }
+
+    /// How far each table lies below those that are `roots`, if it depends on one.
+    pub fn depths_below(&self, roots: impl Fn(&Replicated) -> bool) -> Vec<Option<usize>> {
+        let mut depths = self.tables.iter().map(|table| roots(table).then_some(0)).collect_vec();
+        let mut queue: VecDeque<_> = depths.iter().positions(Option::is_some).collect();
+        while let Some(parent) = queue.pop_front() {
+            for Link { child, .. } in self.children_of(parent) {
+                if depths[*child].is_none() && !self.tables[*child].only_sends() {
+                    depths[*child] = depths[parent].map(|depth| depth + 1);
+                    queue.push_back(*child);
+                }
+            }
+        }
+        depths
+    }
+
+    /// Whether a filter decides which of the table's rows this node has.
+    pub fn is_subset(&self, table: usize) -> bool {
+        self.depths[table].is_some()
+    }
+
+    pub fn subsets(&self) -> Vec<usize> {
+        self.depths.iter().positions(Option::is_some).collect()
     }
 
     fn read_links(&self, child: usize) -> Vec<Link> {
@@ -86,6 +121,7 @@ impl Schema {
                 refers_to_key: parent.is_some_and(|parent| self.tables[parent].key == parent_columns),
                 parent_columns,
                 cascades_updates: key.on_update == Referential::Cascade,
+                governs: false,
             })
         });
         links.collect()

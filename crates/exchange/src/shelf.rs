@@ -213,9 +213,14 @@ pub fn sound_header(copies: Vec<Vec<u8>>, keys: &Keys) -> Result<(Header, Vec<u8
     decoded.find_or_last(Result::is_ok).context("its header is missing")?
 }
 
+/// On a node, this is how another node's blob looks whose table it does not receive.
+#[derive(Debug, thiserror::Error)]
+#[error("part {0} is missing")]
+pub struct Absent(u32);
+
 pub fn sound_part(copies: Vec<Vec<u8>>, header: &Header, number: u32) -> Result<Vec<u8>> {
     let checked = copies.into_iter().map(|bytes| header.check_part(number, &bytes).map(|()| bytes));
-    checked.find_or_last(Result::is_ok).with_context(|| format!("part {number} is missing"))?
+    checked.find_or_last(Result::is_ok).ok_or(Absent(number))?
 }
 
 /// Takes a blob out of `parts`, checked and joined.

@@ -11,14 +11,14 @@ use hubcap_session::{HEADER_PART, Header, Keys, Occasion, SessionKind, codec};
 use itertools::Itertools;
 
 use crate::held::Held;
-use crate::hub::{Hub, Member};
+use crate::hub::{Hub, Member, Roster};
 use crate::mail::{self, Image, Invitation, Letter};
 use crate::memo::Memo;
 use crate::node::{Identity, Node, State};
 use crate::pack::{AtRest, SessionBuilder};
 use crate::published::Published;
 use crate::shelf::{Shelf, Span};
-use crate::{SyncOptions, conflicts, rows};
+use crate::{SyncOptions, SyncReport, conflicts, rows};
 
 /// Encloses the retained sessions in `enclosed`.
 pub fn write_image(
@@ -113,6 +113,12 @@ impl Node {
         ensure!(!path.exists(), "{} exists already; name another file", path.display());
         let mut report = self.sync(&SyncOptions::default())?;
         report.failure.take().map_or(Ok(()), Err)?;
+        if let Some(table) = (0..self.schema.tables.len()).find(|table| !self.vouches_for(*table)) {
+            bail!(
+                "this node does not have table {} as the network has it; make the snapshot on another node",
+                self.schema.tables[table].name()
+            );
+        }
         let is_unfit =
             |table: &&Replicated| table.plan.paused_until.is_some() || !self.memo.care_of(table).gaps.is_empty();
         let unfit = self
@@ -145,6 +151,29 @@ impl Node {
         let rows = Letter::header(&mut *self.db, letter)?.rows();
         self.write_file(mail::place(letter), path).with_context(|| format!("cannot write {}", path.display()))?;
         Shelf::Retained.remove(&mut *self.db, &[Span::of(mail::place(letter))]).map(|()| rows)
+    }
+
+    fn vouches_for(&self, table: usize) -> bool {
+        !self.memo.is_partial(&self.schema, table) && !self.memo.care_of(&self.schema.tables[table]).has_strayed
+    }
+
+    /// Makes an image that stays on the hub, so that a node which joins need not wait for a peer. Returns its rows.
+    pub(crate) fn publish_image(&mut self, roster: &Roster, report: &mut SyncReport) -> Result<usize> {
+        let is_fit = |table: &usize| {
+            let replicated = &self.schema.tables[*table];
+            self.vouches_for(*table)
+                && replicated.plan.paused_until.is_none()
+                && self.memo.care_of(replicated).gaps.is_empty()
+        };
+        let tables = self.tables_in(State::Live).into_iter().filter(is_fit).collect_vec();
+        ensure!(!tables.is_empty(), "this node has no table as the network has it; ask another");
+        self.drop_history(&roster.floor())?;
+        let letter = self.at_rest(report, |rest| {
+            let floor = rest.memo.floor.clone();
+            let letter = write_image(rest, Letter::start(rest.identity, rest.heads), &tables, &floor, None)?;
+            Ok(*rest.memo.standing_image.insert(letter))
+        })?;
+        Ok(Letter::header(&mut *self.db, letter)?.rows())
     }
 
     /// Stores the file part by part, so that a run that is stopped goes on where it was.

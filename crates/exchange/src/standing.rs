@@ -205,9 +205,13 @@ pub fn adopt_again(
     existing: Existing,
 ) -> Result<()> {
     let mut waiting = Waiting::load(db, schema)?;
-    for &table in tables {
+    let governed =
+        schema.depths_below(|table| tables.iter().any(|at| schema.tables[*at].id == table.id && schema.is_subset(*at)));
+    for table in (0..schema.tables.len()).filter(|table| tables.contains(table) || governed[*table].is_some()) {
         let replicated = &schema.tables[table];
-        *memo.care_for(replicated) = Care { existing, ..Care::default() };
+        let care = memo.care_for(replicated);
+        *care = Care { existing, is_incomplete: care.is_incomplete && replicated.only_sends(), ..Care::default() };
+        memo.keeper = None;
         waiting.tables[table].clear();
         State::Adopt.store(db, replicated)?;
         truncation::forget(db, replicated)?;

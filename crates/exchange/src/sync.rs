@@ -1,6 +1,7 @@
 //! One run: pack, archive, upload, download, apply.
 
 use std::ops::AddAssign;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -9,24 +10,31 @@ use hubcap_model::{Millis, SessionId};
 use itertools::Itertools;
 
 use crate::apply::Applied;
-use crate::conflicts;
-use crate::hub::{Hub, Report, Roster};
-use crate::node::{Node, SQL, State};
+use crate::caps::{Allowance, Caps};
+use crate::heartbeat::{self, CONTACT_INTERVAL};
+use crate::hub::{Hub, Roster};
+use crate::node::{Node, SQL};
 use crate::store::{self, Columns};
+use crate::transfer::Damaged;
+use crate::{Observer, conflicts};
 
 /// Clocks that differ by less than this are left alone: the link's delay is in the measurement too.
 const CLOCK_TOLERANCE: Millis = 2000;
 
-/// An idle sync writes to the node's database at most this often.
-const CONTACT_INTERVAL: Millis = 60_000;
-
 const VAIN_VISITS: u64 = 4;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct SyncOptions {
     /// Another address of the network's hub.
     pub hub: Option<Address>,
     pub offline: bool,
+    pub caps: Caps,
+    /// How often to compare with every peer.
+    pub verify_every: Option<Millis>,
+    /// How long another node's query may take, if not as long as usual.
+    pub query_limit: Option<Duration>,
+    /// The process goes on after this sync, and so can be asked to stop.
+    pub is_resident: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -79,21 +87,43 @@ pub struct SyncReport {
     /// What else was done or noticed, and what waits for a peer, for people.
     pub news: Vec<String>,
     pub waiting: Vec<String>,
+    /// Another node has asked this process to stop.
+    pub is_to_stop: bool,
     /// What went wrong with the hub or the archive. The rest of the run was done all the same.
     pub failure: Option<anyhow::Error>,
+}
+
+/// Opens a node and syncs it. Whatever fails is kept, for `status` to show.
+pub fn sync(address: &Address, options: &SyncOptions, observer: Rc<dyn Observer>) -> Result<SyncReport> {
+    let result = Node::open(address, observer).and_then(|mut node| node.sync(options));
+    let noted = match &result {
+        Ok(report) => report.failure.as_ref(),
+        // Otherwise the node's own database is out of reach.
+        Err(error) => {
+            Some(error).filter(|error| !matches!(ErrorKind::of(error), ErrorKind::Busy | ErrorKind::Unreachable))
+        }
+    };
+    if let Some(error) = noted {
+        let is_hub_away = options.offline || matches!(ErrorKind::of(error), ErrorKind::Busy | ErrorKind::Unreachable);
+        // The run's own error is the one to report.
+        let _ = heartbeat::note_failure(address, options.hub.as_ref(), error, is_hub_away);
+    }
+    result
 }
 
 impl Node {
     pub fn sync(&mut self, options: &SyncOptions) -> Result<SyncReport> {
         let (mut report, began) = (SyncReport::default(), Instant::now());
+        self.allowance = Allowance::of(options.caps.clone());
         self.arrange_ids(&[], false)?;
         self.finish_slices(&mut report)?;
+        self.follow_scopes()?;
         report.packed += self.pack(&mut report.problems)?;
         let mut archived = self.archive();
         let mut uploaded = None;
         if !options.offline {
             let origin = self.identity.origin;
-            uploaded = self.visit_hub(options.hub.as_ref(), began, &mut report)?;
+            uploaded = self.visit_hub(options, began, &mut report)?;
             if origin != self.identity.origin {
                 archived = archived.map(|_| None);
             }
@@ -111,13 +141,13 @@ impl Node {
 
     /// Goes again as long as a link that breaks lets something through, and a few times if the hub asks for that or has
     /// other hosts. Returns this node's last session that the hub is known to have.
-    fn visit_hub(&mut self, address: Option<&Address>, began: Instant, report: &mut SyncReport) -> Result<Option<u32>> {
+    fn visit_hub(&mut self, options: &SyncOptions, began: Instant, report: &mut SyncReport) -> Result<Option<u32>> {
         let (mut uploaded, mut vain) = (None, 0);
         loop {
             let moved =
                 |node: &Self, report: &SyncReport| report.uploaded.bytes + report.downloaded.bytes + node.mailed.bytes;
             let (before, mut is_cluster) = (moved(self, report), false);
-            let exchanged = self.connect_hub(address).and_then(|mut hub| {
+            let exchanged = self.connect_hub(options.hub.as_ref()).and_then(|mut hub| {
                 is_cluster = hub.address.is_cluster();
                 let (roster, began_at) = self.exchange(&mut hub, began, report).with_context(|| hub.context())?;
                 Ok((hub, roster, began_at))
@@ -127,7 +157,8 @@ impl Node {
                 self.take_offers(report)?;
             }
             let visited = exchanged.and_then(|(mut hub, mut roster, began_at)| {
-                let reported = self.report_back(&mut hub, &mut roster, began_at, report).with_context(|| hub.context());
+                let reported =
+                    self.report_back(&mut hub, &mut roster, options, began_at, report).with_context(|| hub.context());
                 uploaded = Some(roster.heads().last_of(self.identity.origin));
                 reported
             });
@@ -152,23 +183,25 @@ impl Node {
         &mut self,
         hub: &mut Hub,
         roster: &mut Roster,
+        options: &SyncOptions,
         began_at: Millis,
         report: &mut SyncReport,
     ) -> Result<()> {
-        self.correspond(hub, roster, report)?;
+        self.backfill(hub, roster, report)?;
+        self.verify_if_due(roster, options.verify_every)?;
+        self.correspond(hub, roster, options, report)?;
         self.upload(hub, roster, report)?;
-        let Counts { held, conflicts, .. } = self.counts()?;
-        let is_loading = self.states.contains(&State::Adopt) || self.memo.recovery.is_some();
-        let state = Report { held, conflicts, seen: self.heads.seen(), is_loading, began_at };
-        hub.heartbeat(self.identity.origin, &state, roster)?;
+        self.heartbeat(hub, roster, began_at, report)?;
         self.prune(hub, roster)
     }
 
     /// Adds what is left to do.
     pub(crate) fn sum_up(&mut self, report: &mut SyncReport) -> Result<()> {
         report.counts = self.counts()?;
-        report.problems = std::mem::take(&mut report.problems).into_iter().chain(self.unverified()).unique().collect();
+        report.problems =
+            std::mem::take(&mut report.problems).into_iter().chain(self.standing_problems()?).unique().collect();
         report.waiting = self.waiting()?;
+        self.news.extend(self.allowance.is_spent.then(|| "left the rest of the backlog to later runs".to_owned()));
         report.news = std::mem::take(&mut self.news).into_iter().unique().collect();
         Ok(())
     }
@@ -230,15 +263,21 @@ impl Node {
         self.upload(hub, &mut roster, report)?;
         let (mut had, on_hub) = (self.heads.seen(), roster.heads());
         let damaged = self.transfer(hub, false, &mut report.downloaded).run(&mut had, &on_hub)?;
+        self.note_damage(&damaged, &roster, report);
+        self.find_keeper(hub, &roster, false)?;
+        if self.settle_longer_lines(hub, &mut roster)? {
+            return self.exchange(hub, began, report);
+        }
+        self.recover(hub, &roster, report).map(|()| (roster, began_at))
+    }
+
+    /// Follows a download.
+    pub(crate) fn note_damage(&mut self, damaged: &[Damaged], roster: &Roster, report: &mut SyncReport) {
         report
             .problems
             .extend(damaged.iter().map(|damaged| damaged.describe(&roster.name_of(damaged.session.origin), true)));
         self.damaged =
             damaged.iter().filter(|damaged| !damaged.is_only_locked()).map(|damaged| damaged.session).collect();
-        if self.settle_longer_lines(hub, &mut roster)? {
-            return self.exchange(hub, began, report);
-        }
-        self.recover(hub, &roster, report).map(|()| (roster, began_at))
     }
 
     fn note_contact(&mut self, roster: &Roster) -> Result<()> {
@@ -263,7 +302,9 @@ impl Node {
         let forwarded = here.clone().filter(|last| last.origin != self.identity.origin && !on_hub.includes(*last));
         self.memo.change(&mut *self.db, |memo| memo.forwarded.extend(forwarded.map(|last| last.origin)))?;
         let here = here.collect();
-        let damaged = self.transfer(hub, true, &mut report.uploaded).run(&mut on_hub, &here)?;
+        let mut damaged = self.transfer(hub, true, &mut report.uploaded).run(&mut on_hub, &here)?;
+        damaged.retain(|damaged| !damaged.is_skipped_by(&self.identity));
+        self.delivered = Some(on_hub.last_of(self.identity.origin));
         report
             .problems
             .extend(damaged.iter().map(|damaged| damaged.describe(&self.name_of(damaged.session.origin), false)));

@@ -12,7 +12,7 @@ use itertools::Itertools;
 
 use crate::job::Job;
 use crate::schema::Schema;
-use crate::shelf::{self, Shelf, Span};
+use crate::shelf::{self, Absent, Shelf, Span};
 
 /// Blobs are loaded together until they reach the size of a full one, or this number.
 const LOAD_BLOBS: usize = 512;
@@ -37,6 +37,8 @@ struct Source {
     table: usize,
     blob: usize,
     places: Rc<[Option<usize>]>,
+    /// Its table only sends, so it may never have been downloaded.
+    may_be_skipped: bool,
 }
 
 impl Source {
@@ -61,7 +63,13 @@ impl Timeline {
             for (table, changes) in session.tables.iter().enumerate() {
                 let Some(ours) = schema.table_named(&changes.layout.table) else { continue };
                 let places: Rc<[_]> = schema.tables[ours].places_of(&changes.layout)?.into();
-                let source = |blob| Source { session: Rc::clone(session), table, blob, places: Rc::clone(&places) };
+                let source = |blob| Source {
+                    session: Rc::clone(session),
+                    table,
+                    blob,
+                    places: Rc::clone(&places),
+                    may_be_skipped: schema.tables[ours].only_sends(),
+                };
                 timelines[ours].0.extend((0..changes.blobs.len()).map(source));
             }
         }
@@ -76,6 +84,12 @@ impl Timeline {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// Whether this node has all the blobs.
+    pub fn is_retained(&self, db: &mut dyn Database) -> Result<bool> {
+        let spans = self.0.iter().map(|source| Span::parts(source.session.id, &source.entry().parts)).collect_vec();
+        Ok(Shelf::Retained.list(db, &spans)?.len() >= self.0.iter().map(|source| source.entry().parts.len()).sum())
     }
 
     pub fn rows(&self) -> usize {
@@ -155,6 +169,7 @@ fn next_load<'a>(sources: &mut &'a [Source]) -> &'a [Source] {
 /// Decodes blobs, and keeps the latest that were searched, since successive searches move along the keys.
 pub struct Reader {
     shelf: Shelf,
+    is_lenient: bool,
     cache: HashMap<(SessionId, u32), Vec<Change>>,
     /// Oldest first, with sizes.
     cached: VecDeque<((SessionId, u32), usize)>,
@@ -163,7 +178,12 @@ pub struct Reader {
 
 impl Reader {
     pub fn new(shelf: Shelf) -> Self {
-        Self { shelf, cache: HashMap::new(), cached: VecDeque::new(), cached_bytes: 0 }
+        Self { shelf, is_lenient: false, cache: HashMap::new(), cached: VecDeque::new(), cached_bytes: 0 }
+    }
+
+    /// Takes a blob that was never downloaded for an empty one.
+    pub fn lenient() -> Self {
+        Self { is_lenient: true, ..Self::new(Shelf::Retained) }
     }
 
     fn load(&self, db: &mut dyn Database, sources: &[Source]) -> Result<Decoding> {
@@ -171,13 +191,17 @@ impl Reader {
         let mut parts = self.shelf.read(db, &spans)?;
         let blobs = sources.iter().map(|source| {
             let Source { session, table, places, .. } = source;
-            let bytes = shelf::take_blob(&mut parts, session, &source.entry().parts)?;
+            let bytes = match shelf::take_blob(&mut parts, session, &source.entry().parts) {
+                Err(error) if error.is::<Absent>() && (self.is_lenient || source.may_be_skipped) => None,
+                bytes => Some(bytes?),
+            };
             Ok((session.tables[*table].layout.clone(), places.to_vec(), bytes, session.id.number, session.node.clone()))
         });
         let blobs = blobs.collect::<Result<Vec<_>>>()?;
         Ok(Job::start(sources.iter().map(|source| source.entry().weight).sum(), move || {
             let decoded = blobs.into_iter().map(|(layout, places, bytes, number, node)| {
-                blob::decode(&layout, &places, &bytes)
+                bytes
+                    .map_or(Ok(Vec::new()), |bytes| blob::decode(&layout, &places, &bytes))
                     .with_context(|| format!("session {number} of {node} is malformed"))
             });
             decoded.collect()

@@ -1,6 +1,7 @@
 //! Carrying sessions from one database to another, so that a broken link costs little.
 
 use std::collections::{BTreeMap, HashSet};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use hubcap_engine::{Database, DbError, ErrorKind, Transaction};
@@ -8,8 +9,10 @@ use hubcap_model::{Seen, SessionId};
 use hubcap_session::{HEADER_PART, Header, Keys, PART_BYTES, WrongKey};
 use itertools::Itertools;
 
+use crate::caps::Caps;
 use crate::node::Identity;
-use crate::shelf::{LAST, Parts, Shelf, Span, headers_at_once, sound_header, sound_part, tag};
+use crate::scoping::Wants;
+use crate::shelf::{Absent, LAST, Parts, Shelf, Span, headers_at_once, sound_header, sound_part, tag};
 use crate::{Observer, Tally, hub};
 
 const MOST_BYTES: usize = 4 << 20;
@@ -21,6 +24,9 @@ pub struct Transfer<'a> {
     pub from: (&'a mut dyn Database, Shelf),
     pub to: (&'a mut dyn Database, Shelf),
     pub identity: &'a Identity,
+    /// Without it, every part is copied.
+    pub wants: Option<Wants>,
+    pub caps: &'a Caps,
     pub observer: &'a dyn Observer,
     /// What has been committed, also if the run then fails.
     pub tally: &'a mut Tally,
@@ -35,6 +41,11 @@ pub struct Damaged {
 impl Damaged {
     pub fn is_only_locked(&self) -> bool {
         self.error.is::<WrongKey>()
+    }
+
+    /// Whether an upload stopped at another node's session of which this one has only its own share.
+    pub fn is_skipped_by(&self, identity: &Identity) -> bool {
+        self.error.is::<Absent>() && self.session.origin != identity.origin
     }
 
     pub fn describe(&self, name: &str, is_on_hub: bool) -> String {
@@ -71,7 +82,7 @@ impl Transfer<'_> {
             Err(error) => return Ok(vec![Damaged { session, error }]),
         };
         self.to.1.remove(self.to.0, &[Span::of(session)])?;
-        self.copy(&lacking(&headers, &HashSet::new()), &mut damaged).map(|()| damaged)
+        self.copy(&self.lacking(&headers, &HashSet::new()), &mut damaged).map(|()| damaged)
     }
 
     /// Copies what `until` includes and `after` does not, and moves `after` on.
@@ -110,7 +121,7 @@ impl Transfer<'_> {
             if matches!(self.to.1, Shelf::Hub(_)) {
                 self.announce_present(&headers, &mut present)?;
             }
-            self.copy(&lacking(&headers, &present), &mut damaged)?;
+            self.copy(&self.lacking(&headers, &present), &mut damaged)?;
             stopped.extend(damaged.iter().map(|damaged| damaged.session.origin));
             round.iter().for_each(|last| done.advance(last));
             round.iter().filter(|last| !stopped.contains(&last.origin)).for_each(|last| after.advance(last));
@@ -155,10 +166,11 @@ impl Transfer<'_> {
             .start(if is_upload { "uploading" } else { "downloading" }, lacking.iter().map(|part| part.bytes).sum());
         let (mut rest, mut sent, keys) = (lacking, 0, self.keys_for(self.to.1));
         while !rest.is_empty() {
-            let mut bytes = 0;
+            let (mut bytes, began, rate) = (0, Instant::now(), self.caps.bytes_a_second());
+            let most = rate.map_or((sent / 8).clamp(PART_BYTES, MOST_BYTES), |rate| rate.min(PART_BYTES));
             let fitting = rest.iter().take_while(|part| {
                 bytes += part.bytes;
-                bytes <= (sent / 8).clamp(PART_BYTES, MOST_BYTES)
+                bytes <= most
             });
             let batch = rest.split_off(..fitting.count().max(1)).unwrap_or_default();
             let mut read = self.from.1.read(self.from.0, &spans_of(batch))?;
@@ -206,22 +218,33 @@ impl Transfer<'_> {
             sent += tally.bytes;
             observer.reached(points[1])?;
             observer.advance(batch.iter().map(|part| part.bytes).sum());
+            if let Some(rate) = rate {
+                std::thread::sleep(
+                    Duration::from_secs_f64(tally.bytes as f64 / rate as f64).saturating_sub(began.elapsed()),
+                );
+            }
         }
         Ok(())
     }
-}
 
-fn lacking<'a>(headers: &'a [(Header, Vec<u8>)], present: &HashSet<(SessionId, u32, i64)>) -> Vec<Lacking<'a>> {
-    let mut lacking = Vec::new();
-    for (header, encoded) in headers {
-        let parts =
-            header.numbered_parts().filter(|(part, listed)| !present.contains(&(header.id, *part, tag(listed.hash))));
-        lacking.extend(parts.map(|(part, listed)| Lacking { header, part, bytes: listed.bytes, encoded: None }));
-        if !present.contains(&(header.id, HEADER_PART, 0)) {
-            lacking.push(Lacking { header, part: HEADER_PART, bytes: encoded.len(), encoded: Some(encoded) });
+    fn lacking<'a>(
+        &self,
+        headers: &'a [(Header, Vec<u8>)],
+        present: &HashSet<(SessionId, u32, i64)>,
+    ) -> Vec<Lacking<'a>> {
+        let mut lacking = Vec::new();
+        for (header, encoded) in headers {
+            let spared = self.wants.as_ref().map(|wants| wants.spared(header)).unwrap_or_default();
+            let parts = header.numbered_parts().filter(|(part, listed)| {
+                !spared.contains(part) && !present.contains(&(header.id, *part, tag(listed.hash)))
+            });
+            lacking.extend(parts.map(|(part, listed)| Lacking { header, part, bytes: listed.bytes, encoded: None }));
+            if !present.contains(&(header.id, HEADER_PART, 0)) {
+                lacking.push(Lacking { header, part: HEADER_PART, bytes: encoded.len(), encoded: Some(encoded) });
+            }
         }
+        lacking
     }
-    lacking
 }
 
 /// Whole sessions in a row share a span, so that many small ones take one query.

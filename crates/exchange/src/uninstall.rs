@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 use hubcap_capture::sql::quote_table;
-use hubcap_engine::{Address, Open, Transaction};
+use hubcap_engine::{Address, Open, STATUS_VIEW, Transaction};
 use hubcap_model::Origin;
 use itertools::Itertools;
 
@@ -13,7 +13,7 @@ use crate::hub::{Hub, Member, Standing};
 use crate::node::{Identity, Node};
 use crate::{Observer, SyncReport, shelf, triggers};
 
-const HUB_TABLES: [&str; 4] = ["rpl_hub", "rpl_hub_mail", "rpl_hub_nodes", "rpl_blob"];
+const HUB_TABLES: [&str; 5] = ["rpl_hub", "rpl_hub_traffic", "rpl_hub_mail", "rpl_hub_nodes", "rpl_blob"];
 
 #[derive(Debug, Default)]
 pub struct UninstallReport {
@@ -60,6 +60,7 @@ pub fn uninstall(address: &Address, copy: bool, force: bool, observer: Rc<dyn Ob
         (report.triggers, report.tables) = (catalogue.own_triggers.len(), catalogue.own_tables.len());
         // The logs go with the triggers.
         let mut statements = triggers::statements(db, &[], &catalogue);
+        statements.extend(db.has_table(STATUS_VIEW)?.then(|| format!("DROP VIEW {STATUS_VIEW}")));
         statements.extend(
             catalogue.own_tables.iter().map(|table| format!("DROP TABLE {}", quote_table(db.dialect(), table))),
         );

@@ -9,11 +9,13 @@ use hubcap_model::{Key, Millis, Origin};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use crate::caps::Caps;
 use crate::compare::{self, Verdict};
 use crate::hub::{Member, Roster};
 use crate::mail::{self, Inquiry, Letter, Purpose};
 use crate::memo::Memo;
 use crate::node::{Node, State};
+use crate::scoping::Wants;
 use crate::shelf::{Shelf, Span};
 use crate::transfer::Transfer;
 use crate::{SyncOptions, SyncReport};
@@ -28,6 +30,8 @@ pub struct Verification {
     /// By the hub's clock.
     pub began_at: Millis,
     pub findings: Vec<Finding>,
+    /// Nobody is waiting for it, so it is kept only if it finds a difference.
+    pub is_unattended: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -76,6 +80,12 @@ pub fn note(memo: &mut Memo, peer: Origin, table: &Replicated, key: &Key, verdic
     memo.verification.as_ref().is_some_and(|verification| verification.repairs)
 }
 
+impl Finding {
+    pub(crate) fn problem(&self) -> String {
+        format!("{} row(s) differ from {}; `hubcap verify` names them", self.different, self.name)
+    }
+}
+
 impl Verification {
     pub fn is_complete(&self) -> bool {
         self.findings.iter().all(|finding| finding.pending.is_empty())
@@ -88,7 +98,7 @@ impl Node {
     }
 
     /// Has the next sync ask every peer, in place of any verification that is under way.
-    pub(crate) fn begin_verification(&mut self, roster: &Roster, repairs: bool) -> Result<()> {
+    pub(crate) fn begin_verification(&mut self, roster: &Roster, repairs: bool, is_unattended: bool) -> Result<()> {
         let finding = |peer: &Member| Finding {
             peer: peer.origin,
             name: peer.name.clone(),
@@ -98,12 +108,43 @@ impl Node {
         let verification = Verification {
             repairs,
             began_at: roster.now,
+            is_unattended,
             findings: roster.peers(self.identity.origin).map(finding).collect(),
         };
         self.memo.change(&mut *self.db, |memo| {
             memo.inquiries.retain(|inquiry| inquiry.purpose != Purpose::Verify);
-            memo.verification = Some(verification);
+            (memo.verification, memo.verified_at) = (Some(verification), roster.now);
         })
+    }
+
+    /// A repair that is under way is not cut short.
+    pub(crate) fn verify_if_due(&mut self, roster: &Roster, every: Option<Millis>) -> Result<()> {
+        let is_repairing = self.memo.verification.as_ref().is_some_and(|open| open.repairs && !open.is_complete());
+        if every.is_some_and(|every| (roster.now - self.memo.verified_at).abs() >= every)
+            && !is_repairing
+            && self.memo.recovery.is_none()
+        {
+            self.begin_verification(roster, false, true)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn forget_clean_verification(&mut self) -> Result<()> {
+        let is_clean = |open: &mut Verification| {
+            open.is_unattended && open.is_complete() && open.findings.iter().all(|finding| finding.different == 0)
+        };
+        self.memo.change(&mut *self.db, |memo| _ = memo.verification.take_if(is_clean))
+    }
+
+    /// What the last verification has found, until `verify` has shown it or another has begun.
+    pub(crate) fn differences(&self) -> Vec<String> {
+        self.memo
+            .verification
+            .iter()
+            .flat_map(|open| &open.findings)
+            .filter(|finding| finding.different > 0)
+            .map(Finding::problem)
+            .collect()
     }
 
     /// Syncs, and returns what is known so far. A verification is begun if none is under way, and forgotten once it has
@@ -112,8 +153,10 @@ impl Node {
         if afresh || self.memo.verification.as_ref().is_none_or(|open| repairs && !open.repairs) {
             let mut hub = self.connect_hub(None)?;
             let roster = hub.roster(self.identity.origin).with_context(|| hub.context())?;
-            self.begin_verification(&roster, repairs)?;
+            self.begin_verification(&roster, repairs, false)?;
         }
+        self.memo
+            .change(&mut *self.db, |memo| memo.verification.iter_mut().for_each(|open| open.is_unattended = false))?;
         let report = self.sync(&SyncOptions::default())?;
         let verification = self.memo.verification.clone().unwrap_or_default();
         self.memo.change(&mut *self.db, |memo| _ = memo.verification.take_if(|open| open.is_complete()))?;
@@ -130,6 +173,7 @@ impl Node {
             "{other} is a copy of this node; make it one of its own with `install --clone`"
         );
         let (mut report, tables) = (SyncReport::default(), self.tables_in(State::Live));
+        [&mut *self, &mut peer].into_iter().try_for_each(|node| node.finish_slices(&mut report))?;
         let (purpose, origin) = (Purpose::Verify, peer.identity.origin);
         let inquiry = Inquiry {
             letter: Origin(0),
@@ -142,7 +186,7 @@ impl Node {
         };
         let finding =
             Finding { peer: origin, name: peer.name().to_owned(), pending: self.live_ids(), ..Finding::default() };
-        let mut verification = Some(Verification { repairs, began_at: 0, findings: vec![finding] });
+        let mut verification = Some(Verification { repairs, findings: vec![finding], ..Verification::default() });
         let mut next = Some(self.at_rest(&mut report, |rest| compare::first_request(rest, purpose, &tables))?);
         while let Some(request) = next {
             let letter = peer.answer_at_once(&request)?;
@@ -150,15 +194,21 @@ impl Node {
             ensure!(is_in_reach, "one of the two has missed history that the other has pruned; sync both first");
             let mut wanted = peer.heads.seen();
             wanted.advance(mail::place(letter));
+            let wants = Some(Wants::of(&self.schema, &self.states, &self.identity, &self.memo));
             let (from, to) = ((&mut *peer.db as _, Shelf::Retained), (&mut *self.db as _, Shelf::Retained));
             let mut transfer = Transfer {
                 from,
                 to,
                 identity: &self.identity,
+                wants,
+                caps: &Caps::default(),
                 observer: &*self.observer,
                 tally: &mut report.downloaded,
             };
-            transfer.run(&mut self.heads.seen(), &wanted)?;
+            ensure!(
+                transfer.run(&mut self.heads.seen(), &wanted)?.is_empty(),
+                "{other} lacks sessions that this node needs first; sync this one, and run this again"
+            );
             let (header, Letter::Answer(replies)) = Letter::read(&mut *self.db, letter)? else {
                 bail!("rpl_blob has been edited")
             };

@@ -90,6 +90,11 @@ impl Trail {
         self.inserted || self.deleted || self.restated || self.present_first.is_some()
     }
 
+    /// Whether there is more to it than a revival.
+    pub fn is_a_change(&self) -> bool {
+        self.touches_presence() || !self.edits.is_empty()
+    }
+
     /// Whether the change will carry every field, if the row is there.
     pub fn needs_whole_row(&self) -> bool {
         self.inserted || self.revived || self.restated

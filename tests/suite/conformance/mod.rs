@@ -10,6 +10,8 @@ mod housekeeping;
 mod joining;
 mod merging;
 mod numbering;
+mod remote;
+mod replicas;
 mod reviewing;
 mod secrecy;
 mod tables;
@@ -37,6 +39,8 @@ pub const ALL: &[&[crate::Case]] = &[
     upgrading::CASES,
     disasters::CASES,
     housekeeping::CASES,
+    replicas::CASES,
+    remote::CASES,
 ];
 
 pub const ITEM: &str = "CREATE TABLE item (id INTEGER PRIMARY KEY, name VARCHAR(40), price INTEGER, stock INTEGER)";

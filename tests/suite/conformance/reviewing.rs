@@ -59,7 +59,7 @@ fn status_shows_backlog_and_silence(net: &mut Net) {
     assert_eq!((&status["unpacked_changes"], &status["sessions_to_upload"]), (&json!(1), &json!(1)));
     assert_eq!((&status["nodes"][1]["name"], &status["nodes"][1]["backlog"]), (&json!("b"), &json!(1)));
     net.hub.sql("UPDATE rpl_hub_nodes SET last_contact = last_contact - 200000000 WHERE name = 'b'");
-    net.hub.hubcap("status", &[]).expect(3).says("b has not synced for more than a day");
+    net.hub.hubcap("status", &[]).expect(3).says("b has not synced for 2 days");
     b.sync();
     assert_eq!(net.hub.hubcap("status", &["--json"]).expect(0).json()["nodes"][1]["backlog"], 0);
 }

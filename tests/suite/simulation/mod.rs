@@ -131,11 +131,15 @@ fn visit<W: Workload>(
     report
 }
 
-fn for_each_seed<W: Workload>(net: &Net) {
-    let quick = if net.engines.iter().all(|engine| engine.dialect == Dialect::Sqlite) { "60" } else { "4" };
-    let seeds = std::env::var("HUBCAP_SEEDS").unwrap_or(quick.to_owned());
+pub fn seeds(quick: u64) -> std::ops::Range<u64> {
+    let seeds = std::env::var("HUBCAP_SEEDS").unwrap_or(quick.to_string());
     let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
+fn for_each_seed<W: Workload>(net: &Net) {
+    let quick = if net.engines.iter().all(|engine| engine.dialect == Dialect::Sqlite) { 60 } else { 4 };
+    for seed in seeds(quick) {
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| simulate::<W>(&mut Net::new(&net.engines), seed))) {
             eprintln!("repeat this with HUBCAP_SEEDS={seed}..{}", seed + 1);
             resume_unwind(panic);
@@ -173,7 +177,11 @@ fn simulate<W: Workload>(net: &mut Net, seed: u64) {
         let action = world.rng.borrow_mut().random_range(0..100);
         match action {
             0..60 => world.edit(nth),
-            60..90 => _ = visit(&world, nth, true, |node| node.sync(&SyncOptions { hub: None, offline: action < 68 })),
+            60..90 => {
+                _ = visit(&world, nth, true, |node| {
+                    node.sync(&SyncOptions { offline: action < 68, ..SyncOptions::default() })
+                })
+            }
             _ => {
                 let mut files: Vec<_> =
                     world.nodes.iter().flat_map(Db::archive).filter(|_| world.chance(0.7)).map(PathBuf::from).collect();

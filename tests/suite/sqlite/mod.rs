@@ -2,5 +2,9 @@
 
 mod capture;
 mod operating;
+mod overseeing;
+mod scheduling;
+mod subsets;
 
-pub const ALL: &[&[crate::Case]] = &[capture::CASES, operating::CASES];
+pub const ALL: &[&[crate::Case]] =
+    &[capture::CASES, operating::CASES, overseeing::CASES, scheduling::CASES, subsets::CASES];

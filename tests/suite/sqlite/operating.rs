@@ -109,6 +109,12 @@ fn wrong_usage_exits_with_2_and_help_has_examples(net: &mut Net) {
         "retention",
         "keygen",
         "grants",
+        "run",
+        "schedule",
+        "request",
+        "query",
+        "completions",
+        "manual",
         "uninstall",
     ] {
         run(&[verb, "--help"]).expect(0).says("Example").says(&format!("  hubcap {verb}"));

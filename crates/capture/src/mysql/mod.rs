@@ -62,5 +62,10 @@ pub fn triggers(replicated: &Replicated, log: &Log, all: &[Table]) -> Vec<Routin
         let sql = |name: &str| SQL.fill(template, &[&values[..], &[("name", name)]].concat());
         Routine::new(&format!("rpl_{}_{template}", replicated.id), Some(&on), Role::Vital, sql)
     });
-    own.into_iter().chain(cascades::triggers(replicated, log, all)).chain(guards::triggers(replicated, all)).collect()
+    let refusals = Routine::refusals(replicated, Dialect::Mysql, SQL, &["INSERT", "UPDATE", "DELETE"]);
+    own.into_iter()
+        .chain(refusals)
+        .chain(cascades::triggers(replicated, log, all))
+        .chain(guards::triggers(replicated, all))
+        .collect()
 }

@@ -43,7 +43,7 @@ impl History {
             )?;
             let unread =
                 node.history(table, key, |session, layout, change| write_lines(&mut sheet, session, layout, change))?;
-            sheet.finish().map(|()| unread)?
+            sheet.flush().map(|()| unread)?
         } else if self.json {
             let mut separator = "[";
             let unread = node.history(table, key, |session, layout, change| {

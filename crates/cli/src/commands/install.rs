@@ -18,6 +18,8 @@ Examples:
   hubcap install shop1.db --hub hub.db --node shop1 --all --counter product.stock
   hubcap install shop2.db --hub hub.db --node shop2
   hubcap install shop3.db --hub hub.db --node shop3 --existing merge --renumber sale
+  hubcap install shop5.db --hub hub.db --node shop5 --where sale.shop=5 --direction product=receive
+  hubcap install reports.db --hub hub.db --node reports --replica
   hubcap install copy.db --node shop4 --clone
   hubcap install shop1.db")]
 pub struct Install {
@@ -49,6 +51,21 @@ pub struct Install {
     /// Rows of T that two nodes insert with one key are one row, and merge like updates
     #[arg(long, value_name = "T")]
     natural_keys: Vec<String>,
+    /// Only receive, and refuse the application's writes to the replicated tables
+    #[arg(long)]
+    replica: bool,
+    /// Make a replica an ordinary node
+    #[arg(long, conflicts_with = "replica")]
+    writable: bool,
+    /// On this node, T only sends, only receives, or does both
+    #[arg(long = "direction", value_name = "T=send|receive|both")]
+    directions: Vec<String>,
+    /// Keep only the rows of T with one of these values, and the rows that depend on them
+    #[arg(long = "where", value_name = "T.C=VALUE[,VALUE]")]
+    filters: Vec<String>,
+    /// Drop the filter of T
+    #[arg(long, value_name = "T")]
+    all_rows: Vec<String>,
     /// On Firebird: the generator that the application takes T's key from, where no trigger shows it
     #[arg(long = "generator", value_name = "T=GENERATOR")]
     generators: Vec<String>,
@@ -105,7 +122,8 @@ impl Install {
             dry_run,
             ..
         } = self;
-        let existing = existing.map(Into::into);
+        let Self { replica, writable, directions, filters, all_rows: unfiltered, .. } = self;
+        let (existing, replica) = (existing.map(Into::into), (replica || writable).then_some(replica));
         let selection = Selection {
             all,
             tables,
@@ -115,6 +133,9 @@ impl Install {
             doc_headers,
             natural_keys,
             generators,
+            directions,
+            filters,
+            unfiltered,
             wide_ids,
             existing,
             renumber,
@@ -133,6 +154,7 @@ impl Install {
                 from,
                 clone,
                 move_hub,
+                replica,
                 add_columns,
                 dry_run,
             },

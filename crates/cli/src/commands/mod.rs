@@ -1,4 +1,5 @@
 mod check;
+mod completions;
 mod conflicts;
 mod demo;
 mod grants;
@@ -6,9 +7,14 @@ mod history;
 mod inspect;
 mod install;
 mod keygen;
+mod manual;
+mod query;
 mod replay;
+mod request;
 mod retention;
 mod retire;
+mod run;
+mod schedule;
 mod snapshot;
 mod status;
 mod sync;
@@ -16,6 +22,8 @@ mod tables;
 mod uninstall;
 mod upgrade;
 mod verify;
+
+use std::path::PathBuf;
 
 use anyhow::Result;
 
@@ -27,12 +35,16 @@ pub enum Command {
     Check(check::Check),
     Install(Box<install::Install>),
     Sync(sync::Sync),
+    Run(run::Run),
+    Schedule(schedule::Schedule),
     Replay(replay::Replay),
     Inspect(inspect::Inspect),
     Status(status::Status),
     Conflicts(conflicts::Conflicts),
     Verify(verify::Verify),
     History(history::History),
+    Request(request::Request),
+    Query(query::Query),
     Tables(tables::Tables),
     Upgrade(upgrade::Upgrade),
     Snapshot(snapshot::Snapshot),
@@ -41,21 +53,28 @@ pub enum Command {
     Keygen(keygen::Keygen),
     Grants(grants::Grants),
     Uninstall(uninstall::Uninstall),
+    Completions(completions::Completions),
+    Manual(manual::Manual),
 }
 
 impl Command {
-    pub fn run(self) -> Result<Exit> {
+    /// `settings` is the file that flags were read from.
+    pub fn run(self, settings: Option<PathBuf>) -> Result<Exit> {
         match self {
             Self::Demo(command) => command.run(),
             Self::Check(command) => command.run(),
             Self::Install(command) => command.run(),
             Self::Sync(command) => command.run(),
+            Self::Run(command) => command.run(),
+            Self::Schedule(command) => command.run(settings),
             Self::Replay(command) => command.run(),
             Self::Inspect(command) => command.run(),
             Self::Status(command) => command.run(),
             Self::Conflicts(command) => command.run(),
             Self::Verify(command) => command.run(),
             Self::History(command) => command.run(),
+            Self::Request(command) => command.run(),
+            Self::Query(command) => command.run(),
             Self::Tables(command) => command.run(),
             Self::Upgrade(command) => command.run(),
             Self::Snapshot(command) => command.run(),
@@ -64,6 +83,8 @@ impl Command {
             Self::Keygen(command) => command.run(),
             Self::Grants(command) => command.run(),
             Self::Uninstall(command) => command.run(),
+            Self::Completions(command) => command.run(),
+            Self::Manual(command) => command.run(),
         }
     }
 }

@@ -6,6 +6,7 @@ use hubcap_model::Millis;
 
 use crate::arguments;
 use crate::exit::Exit;
+use crate::output::period;
 use crate::output::print_table;
 
 /// Show or change how long the network keeps its history
@@ -34,11 +35,8 @@ impl Retention {
                 self.absent.unwrap_or(kept.absent),
             );
         })?;
-        let row = |(name, millis): (&str, Millis)| {
-            const DAY: Millis = 24 * 60 * 60 * 1000;
-            let rest = humantime::format_duration(Duration::from_millis(millis.unsigned_abs())).to_string();
-            [name.to_owned(), if millis % DAY == 0 { format!("{}d", millis / DAY) } else { rest }]
-        };
+        let row =
+            |(name, millis): (&str, Millis)| [name.to_owned(), period(Duration::from_millis(millis.unsigned_abs()))];
         print_table(&[("sessions", kept.sessions), ("files", kept.files), ("absent", kept.absent)].map(row))?;
         Ok(Exit::Done)
     }

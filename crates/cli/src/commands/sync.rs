@@ -1,9 +1,11 @@
 use anyhow::Result;
 use hubcap_engine::Address;
-use hubcap_exchange::{Node, SyncOptions, SyncReport};
+use hubcap_exchange::{SyncOptions, SyncReport};
 use indicatif::HumanBytes;
 
+use crate::arguments::Syncing;
 use crate::exit::Exit;
+use crate::journal;
 use crate::output::{count, say};
 use crate::progress::Progress;
 
@@ -18,9 +20,8 @@ In a crontab:
   */15 * * * * hubcap sync /srv/shop/shop1.db --quiet")]
 pub struct Sync {
     db: String,
-    /// Another address of this network's hub
-    #[arg(long)]
-    hub: Option<String>,
+    #[command(flatten)]
+    syncing: Syncing,
     /// Pack and archive only
     #[arg(long, conflicts_with = "hub")]
     offline: bool,
@@ -31,8 +32,8 @@ pub struct Sync {
 
 impl Sync {
     pub fn run(self) -> Result<Exit> {
-        let options = SyncOptions { hub: self.hub.as_deref().map(Address::parse).transpose()?, offline: self.offline };
-        let report = Node::open(&Address::parse(&self.db)?, Progress::new(self.quiet))?.sync(&options)?;
+        let options = SyncOptions { offline: self.offline, ..self.syncing.begin()? };
+        let report = hubcap_exchange::sync(&Address::parse(&self.db)?, &options, Progress::new(self.quiet))?;
         conclude(report, &self.db, self.quiet)
     }
 }
@@ -55,8 +56,12 @@ pub fn conclude(mut report: SyncReport, db: &str, quiet: bool) -> Result<Exit> {
             .then(|| format!("left {} that the application is using to the next run", count(counts.busy, "row"))),
     );
     done.append(&mut report.news);
-    if !quiet && ((report.failure.is_none() && report.waiting.is_empty()) || !done.is_empty()) {
-        say!("{}", if done.is_empty() { "nothing to do".to_owned() } else { done.join(", ") });
+    if (report.failure.is_none() && report.waiting.is_empty()) || !done.is_empty() {
+        let line = if done.is_empty() { "nothing to do".to_owned() } else { done.join(", ") };
+        journal::note(&line);
+        if !quiet {
+            say!("{line}");
+        }
     }
     if counts.held > 0 {
         report.problems.push(format!(

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use hubcap_capture::Role;
-use hubcap_capture::firebird::{Guards, TYPES, declare, grants, quote};
+use hubcap_capture::firebird::{Guards, TYPES, declare, grants, is_refusal, quote};
 use hubcap_capture::log::Log;
 use hubcap_capture::sql::{SqlFile, swap_case};
 use hubcap_capture::{Replicated, Routine, sql_file};
@@ -24,8 +24,8 @@ use itertools::Itertools;
 use crate::catalogue::text;
 use crate::server::Server;
 use crate::{
-    Capabilities, Catalogue, Creation, Database, DbError, ErrorKind, OwnTrigger, Row, RowSink, Select, Transaction,
-    Write, ddl,
+    Capabilities, Catalogue, Creation, Database, DbError, ErrorKind, OwnTrigger, ReadOnly, Row, RowSink, Select,
+    Transaction, Write, ddl,
 };
 use wire::{Connection, tpb};
 
@@ -179,6 +179,10 @@ impl Database for Firebird {
         })
     }
 
+    fn read_only(&mut self, query: &ReadOnly<'_>, sink: RowSink<'_>) -> Result<Vec<String>> {
+        self.connection.read_only(query, sink)
+    }
+
     fn has_table(&mut self, name: &str) -> Result<bool> {
         Ok(!self.query(SQL.get("has_table"), &[swap_case(name).into()])?.is_empty())
     }
@@ -293,6 +297,14 @@ impl Database for Firebird {
         catalogue: &Catalogue,
     ) -> Vec<String> {
         let mut statements = old.iter().map(|trigger| format!("DROP TRIGGER {}", quote(&trigger.name))).collect_vec();
+        let dropped = old.iter().filter(|trigger| is_refusal(&trigger.name)).count();
+        if new.iter().any(|routine| is_refusal(&routine.name)) {
+            statements.push(SQL.get("create_refusal").to_owned());
+        } else if dropped > 0
+            && dropped == catalogue.own_triggers.iter().filter(|trigger| is_refusal(&trigger.name)).count()
+        {
+            statements.push(SQL.get("drop_refusal").to_owned());
+        }
         for table in tables {
             let on = Some(quote(table.name()));
             let routines = new.iter().filter(|routine| routine.table == on).collect_vec();

@@ -42,9 +42,7 @@ pub fn read(connection: &mut Connection) -> Result<Catalogue> {
         let name = text(&row[0]);
         let rows_of = |rows: &'_ HashMap<String, Vec<Row>>| rows.get(name).cloned().unwrap_or_default();
         if !["BASE TABLE", "SYSTEM VERSIONED"].contains(&text(&row[1])) {
-            catalogue
-                .passed_over
-                .push((name.to_owned(), if text(&row[1]) == "VIEW" { "a view" } else { "not a plain table" }));
+            catalogue.pass_over(name.to_owned(), if text(&row[1]) == "VIEW" { "a view" } else { "not a plain table" });
             continue;
         }
         let mut table = Table { name: name.to_owned(), ..Table::default() };

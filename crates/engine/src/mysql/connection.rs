@@ -137,6 +137,15 @@ impl Connection {
         Ok(rows)
     }
 
+    /// A prepared statement is only ever one.
+    pub fn read_only(&mut self, query: &crate::ReadOnly<'_>, sink: RowSink<'_>) -> Result<Vec<String>> {
+        let statement = self.conn.prep(query.sql).classify()?;
+        query.check(statement.num_params().into(), statement.num_columns() > 0)?;
+        let names = statement.columns().iter().map(|column| column.name_str().into_owned()).collect();
+        let arguments: Vec<_> = query.arguments.iter().map(mysql::Value::from).collect();
+        drain(self.conn.exec_iter(&statement, arguments).classify()?, sink).map(|_| names)
+    }
+
     /// Returns how many rows the statement met.
     pub fn execute(&mut self, statement: Statement) -> Result<usize> {
         self.stream(statement, &mut |_| Ok(()))
@@ -182,10 +191,23 @@ fn drain<P: Protocol>(mut results: QueryResult<'_, '_, '_, P>, sink: RowSink<'_>
     Ok(affected.try_into()?)
 }
 
-/// Rows are only ever read as text.
+/// Only a prepared statement gives anything but text.
 fn convert(value: mysql::Value, column: &mysql::Column) -> Value {
     use ColumnType::*;
-    let mysql::Value::Bytes(bytes) = value else { return Value::Null };
+    let bytes = match value {
+        mysql::Value::NULL => return Value::Null,
+        mysql::Value::Bytes(bytes) => bytes,
+        mysql::Value::Date(year, month, day, 0, 0, 0, 0) if column.column_type() != MYSQL_TYPE_DATE => {
+            format!("{year:04}-{month:02}-{day:02} 00:00:00").into()
+        }
+        mysql::Value::Time(is_negative, days, hours, minutes, seconds, micros) => format!(
+            "{}{:02}:{minutes:02}:{seconds:02}.{micros:06}",
+            if is_negative { "-" } else { "" },
+            days * 24 + u32::from(hours)
+        )
+        .into(),
+        other => other.as_sql(true).trim_matches('\'').into(),
+    };
     let digits = || str::from_utf8(&bytes).unwrap_or_default();
     let number = match column.column_type() {
         MYSQL_TYPE_TINY | MYSQL_TYPE_SHORT | MYSQL_TYPE_INT24 | MYSQL_TYPE_LONG | MYSQL_TYPE_LONGLONG

@@ -22,7 +22,8 @@ use itertools::Itertools;
 
 use crate::server::Server;
 use crate::{
-    Capabilities, Catalogue, Creation, Database, DbError, OwnTrigger, Row, RowSink, Select, Transaction, Write, ddl,
+    Capabilities, Catalogue, Creation, Database, DbError, OwnTrigger, ReadOnly, Row, RowSink, Select, Transaction,
+    Write, ddl,
 };
 use connection::Connection;
 
@@ -91,6 +92,12 @@ impl Database for Mysql {
 
     fn query(&mut self, sql: &str, parameters: &[Value]) -> Result<Vec<Row>> {
         self.connection.query(sql, parameters)
+    }
+
+    fn read_only(&mut self, query: &ReadOnly<'_>, sink: RowSink<'_>) -> Result<Vec<String>> {
+        let (seconds, millis) = (query.limit.as_secs_f64().to_string(), query.limit.as_millis().to_string());
+        self.run(&SQL.fill("begin_read_only", &[("seconds", &seconds), ("millis", &millis)]))?;
+        self.connection.read_only(query, sink)
     }
 
     fn has_table(&mut self, name: &str) -> Result<bool> {

@@ -10,12 +10,13 @@ use super::SQL;
 use super::connection::Connection;
 use crate::catalogue::{flag, text};
 
-const NEEDED: [&str; 11] = [
+const NEEDED: [&str; 12] = [
     "SELECT",
     "INSERT",
     "UPDATE",
     "DELETE",
     "CREATE",
+    "CREATE VIEW",
     "DROP",
     "ALTER",
     "INDEX",

@@ -76,7 +76,7 @@ pub fn read(connection: &Connection) -> Result<Catalogue> {
             _ => None,
         };
         if let Some(what) = passed_over {
-            catalogue.passed_over.push((table.name, what));
+            catalogue.pass_over(table.name, what);
             continue;
         }
         rows_of(&columns).iter().for_each(|row| add_column(&mut table, row));

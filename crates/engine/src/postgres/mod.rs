@@ -21,8 +21,8 @@ use itertools::Itertools;
 
 use crate::server::Server;
 use crate::{
-    Capabilities, Catalogue, Creation, Database, DbError, ErrorKind, OwnTrigger, Row, RowSink, Select, Transaction,
-    Write, ddl,
+    Capabilities, Catalogue, Creation, Database, DbError, ErrorKind, OwnTrigger, ReadOnly, Row, RowSink, Select,
+    Transaction, Write, ddl,
 };
 use connection::Connection;
 
@@ -121,6 +121,10 @@ impl Database for Postgres {
 
     fn query(&mut self, sql: &str, parameters: &[Value]) -> Result<Vec<Row>> {
         values::query(&self.connection, sql, parameters)
+    }
+
+    fn read_only(&mut self, query: &ReadOnly<'_>, sink: RowSink<'_>) -> Result<Vec<String>> {
+        values::read_only(&self.connection, query, sink)
     }
 
     fn has_table(&mut self, name: &str) -> Result<bool> {

@@ -21,13 +21,14 @@ use hubcap_capture::postgres::{only, quote, quote_table};
 use hubcap_capture::sql::literal;
 use hubcap_model::{Column, Dialect, Kind, Table, Value};
 use itertools::Itertools;
-use tokio_postgres::SimpleQueryMessage;
-use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
+use tokio_postgres::types::{Format, FromSql, IsNull, ToSql, Type, to_sql_checked};
+use tokio_postgres::{SimpleQueryMessage, Statement};
 
+use super::SQL;
 use super::catalogue::kind_of;
 use super::connection::Connection;
 use super::errors::Classify;
-use crate::{Filter, Lock, Row, RowSink, Select};
+use crate::{Filter, Lock, ReadOnly, Row, RowSink, Select};
 
 fn parse(text: &[u8], kind: &Kind) -> Option<Value> {
     let as_str = || str::from_utf8(text).ok();
@@ -148,18 +149,83 @@ pub fn query(connection: &Connection, sql: &str, parameters: &[Value]) -> Result
         let client = &connection.client;
         let (described, messages) =
             futures_util::future::try_join(client.prepare(sql), client.simple_query(sql)).await.classify()?;
-        let kinds = described.columns().iter().map(|column| match kind_of(column.type_().name(), -1) {
-            Kind::Instant(_) => Kind::Other,
-            kind => kind,
-        });
-        let kinds = kinds.collect_vec();
-        let value = |text: Option<&str>, kind| {
-            text.map_or(Some(Value::Null), |text| parse(text.as_bytes(), kind)).context("a value is unreadable")
+        let kinds = kinds_of(&described);
+        messages.iter().filter_map(|message| parse_row(message, &kinds)).collect()
+    })
+}
+
+fn kinds_of(described: &Statement) -> Vec<Kind> {
+    let kinds = described.columns().iter().map(|column| kind_of(column.type_().name(), -1));
+    kinds.map(|kind| if matches!(kind, Kind::Instant(_)) { Kind::Other } else { kind }).collect()
+}
+
+fn parse_row(message: &SimpleQueryMessage, kinds: &[Kind]) -> Option<Result<Row>> {
+    let SimpleQueryMessage::Row(row) = message else { return None };
+    let value = |(at, kind)| {
+        row.get(at)
+            .map_or(Some(Value::Null), |text: &str| parse(text.as_bytes(), kind))
+            .context("a value is unreadable")
+    };
+    Some(kinds.iter().enumerate().map(value).collect())
+}
+
+/// Text that the server reads as whatever type it expects.
+#[derive(Debug)]
+struct Typed<'a>(&'a str);
+
+impl ToSql for Typed<'_> {
+    fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn std::error::Error + Sync + Send>> {
+        out.extend_from_slice(self.0.as_bytes());
+        Ok(IsNull::No)
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    fn encode_format(&self, _: &Type) -> Format {
+        Format::Text
+    }
+
+    to_sql_checked!();
+}
+
+/// Numbers each `?` outside quotes and comments.
+fn numbered(sql: &str) -> String {
+    const MARKS: [(&str, &str); 5] = [("'", "'"), ("\"", "\""), ("--", "\n"), ("/*", "*/"), ("?", "")];
+    let (mut numbered, mut rest, mut count) = (String::new(), sql, 0);
+    while let Some((at, (open, close))) = MARKS.iter().filter_map(|mark| Some((rest.find(mark.0)?, *mark))).min() {
+        let end =
+            rest[at + open.len()..].find(close).map_or(rest.len(), |length| at + open.len() + length + close.len());
+        count += usize::from(open == "?");
+        numbered += &if open == "?" { format!("{}${count}", &rest[..at]) } else { rest[..end].to_owned() };
+        rest = &rest[end..];
+    }
+    numbered + rest
+}
+
+pub fn read_only(connection: &Connection, query: &ReadOnly<'_>, sink: RowSink<'_>) -> Result<Vec<String>> {
+    connection.run(&SQL.fill("begin_read_only", &[("millis", &query.limit.as_millis().to_string())]))?;
+    let client = &connection.client;
+    connection.wait(async {
+        // `?` is an operator too, so a query that stands as it is has no such placeholders.
+        client.batch_execute("SAVEPOINT rpl_query").await.classify()?;
+        let (sql, described) = match client.prepare(query.sql).await {
+            Ok(described) => (query.sql.to_owned(), described),
+            Err(_) => {
+                client.batch_execute("ROLLBACK TO rpl_query").await.classify()?;
+                (numbered(query.sql), client.prepare(&numbered(query.sql)).await.classify()?)
+            }
         };
-        let rows = messages
-            .iter()
-            .filter_map(|message| if let SimpleQueryMessage::Row(row) = message { Some(row) } else { None });
-        rows.map(|row| kinds.iter().enumerate().map(|(at, kind)| value(row.get(at), kind)).collect()).collect()
+        query.check(described.params().len(), !described.columns().is_empty())?;
+        let arguments = query.arguments.iter().map(|text| Typed(text));
+        client.execute_raw(&SQL.fill("declare", &[("query", &sql)]), arguments).await.classify()?;
+        let (kinds, mut messages) =
+            (kinds_of(&described), pin!(client.simple_query_raw("FETCH ALL FROM rpl_result").await.classify()?));
+        while let Some(message) = messages.try_next().await.classify()? {
+            parse_row(&message, &kinds).map_or(Ok(()), |row| sink(&mut row?))?;
+        }
+        Ok(described.columns().iter().map(|column| column.name().to_owned()).collect())
     })
 }
 

@@ -27,6 +27,8 @@ const VALUES_PER_INSERT: usize = 1000;
 
 pub struct Applying {
     has_no_triggers: bool,
+    /// A replica's triggers have been told to let us through.
+    is_marked: bool,
     is_own_write: Arc<AtomicBool>,
     /// Each log, with its last entry from before the apply.
     log_ends: Vec<(String, Value)>,
@@ -38,13 +40,15 @@ impl Applying {
         let token = Arc::clone(&is_own_write);
         let take_token = move |_: &mut rusqlite::functions::Context<'_>| Ok(token.swap(false, Ordering::Relaxed));
         connection.create_scalar_function("rpl_own_write", 0, FunctionFlags::SQLITE_UTF8, take_token).classify()?;
-        Ok(Self { has_no_triggers: false, is_own_write, log_ends: Vec::new() })
+        Ok(Self { has_no_triggers: false, is_marked: false, is_own_write, log_ends: Vec::new() })
     }
 
     pub fn begin(&mut self, connection: &Connection, tables: &[Replicated], catalogue: &Catalogue) -> Result<()> {
         let mut statements = local_foreign_keys(tables, catalogue);
         if catalogue.has_application_triggers() {
             statements.extend(tables.iter().flat_map(guards));
+            self.is_marked = tables.iter().any(|table| table.plan.scope.is_read_only);
+            statements.extend(self.is_marked.then(|| SQL.fill("mark_applying", &[("mark", "1")])));
             for log in tables.iter().map(|table| Log::of(table, None).table.name) {
                 let end = values::query(connection, &format!("SELECT coalesce(max(rowid), 0) FROM {log}"), &[])?;
                 self.log_ends.push((log, end[0][0].clone()));
@@ -57,6 +61,9 @@ impl Applying {
     }
 
     pub fn end(&mut self, connection: &Connection) -> Result<()> {
+        if self.is_marked {
+            connection.execute_batch(&SQL.fill("mark_applying", &[("mark", "0")])).classify()?;
+        }
         for (log, end) in self.log_ends.drain(..) {
             values::query(connection, &format!("DELETE FROM {log} WHERE rowid > ?"), &[end])?;
         }
@@ -70,7 +77,7 @@ impl Applying {
     /// Undoes what a rollback does not.
     pub fn abandon(&mut self, connection: &Connection) -> Result<()> {
         self.log_ends.clear();
-        self.has_no_triggers = false;
+        (self.has_no_triggers, self.is_marked) = (false, false);
         connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_TRIGGER, true).classify().map(|_| ())
     }
 

@@ -51,7 +51,7 @@ pub fn read(connection: &Connection) -> Result<Catalogue> {
                 continue;
             }
         };
-        catalogue.passed_over.push((name.to_owned(), passed_over));
+        catalogue.pass_over(name.to_owned(), passed_over);
     }
     name_implied_parent_columns(&mut catalogue.tables);
     for trigger in triggers {

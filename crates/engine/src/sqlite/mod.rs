@@ -23,7 +23,7 @@ use hubcap_session::Definition;
 use rusqlite::{Connection, OpenFlags};
 
 use crate::{
-    Capabilities, Catalogue, Creation, Database, DbError, ErrorKind, Open, OwnTrigger, Row, RowSink, Select,
+    Capabilities, Catalogue, Creation, Database, DbError, ErrorKind, Open, OwnTrigger, ReadOnly, Row, RowSink, Select,
     Transaction, Write, ddl,
 };
 use errors::Classify;
@@ -136,6 +136,10 @@ impl Database for Sqlite {
 
     fn query(&mut self, sql: &str, parameters: &[Value]) -> Result<Vec<Row>> {
         values::query(&self.connection, sql, parameters)
+    }
+
+    fn read_only(&mut self, query: &ReadOnly<'_>, sink: RowSink<'_>) -> Result<Vec<String>> {
+        values::read_only(&self.connection, query, sink)
     }
 
     fn has_table(&mut self, name: &str) -> Result<bool> {

@@ -6,6 +6,8 @@
 //! | TEXT | `Text` | also with NULs, or bytes that are not UTF-8 |
 //! | BLOB | `Blob` | |
 
+use std::sync::mpsc::{self, RecvTimeoutError};
+
 use anyhow::Result;
 use hubcap_capture::sql::column_list;
 use hubcap_capture::sqlite::{quote, rowid_alias};
@@ -15,7 +17,7 @@ use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Statement};
 
 use super::errors::Classify;
-use crate::{Filter, Row, RowSink, Select};
+use crate::{Filter, ReadOnly, Row, RowSink, Select};
 
 /// SQLite takes 32,766 parameters in a statement.
 const MAX_PARAMETERS: usize = 32_000;
@@ -66,6 +68,27 @@ pub fn query(connection: &Connection, sql: &str, parameters: &[Value]) -> Result
         Ok(())
     })?;
     Ok(rows)
+}
+
+pub fn read_only(connection: &Connection, query: &ReadOnly<'_>, sink: RowSink<'_>) -> Result<Vec<String>> {
+    connection.execute_batch("PRAGMA query_only = ON").classify()?;
+    let mut statement = connection.prepare(query.sql).classify()?;
+    query.check(statement.parameter_count(), statement.readonly() && statement.column_count() > 0)?;
+    let names = statement.column_names().into_iter().map(str::to_owned).collect();
+    // Only a column converts text that it is compared with, so what spells a number is bound as one.
+    let typed = |text: &String| {
+        let numbers = [text.parse().map(Value::Int).ok(), text.parse().map(Value::Real).ok()];
+        numbers
+            .into_iter()
+            .flatten()
+            .find(|number| number.to_string() == *text && number.to_decimal().is_some())
+            .unwrap_or_else(|| text.as_str().into())
+    };
+    let ((_alive, ended), interrupt, limit) = (mpsc::channel::<()>(), connection.get_interrupt_handle(), query.limit);
+    std::thread::spawn(move || {
+        (ended.recv_timeout(limit) == Err(RecvTimeoutError::Timeout)).then(|| interrupt.interrupt())
+    });
+    stream(&mut statement, &query.arguments.iter().map(typed).collect_vec(), sink).map(|()| names)
 }
 
 /// Locks are ignored: whoever writes here holds the whole database.

@@ -82,11 +82,18 @@ impl Node {
     }
 
     pub(super) fn adopt(&mut self, applied: &mut Applied, problems: &mut Vec<String>) -> Result<()> {
-        let heads = self.heads.seen();
+        let (heads, lacking) = (self.heads.seen(), self.lacking_blobs(self.tables_in(State::Adopt))?);
+        if !lacking.is_empty() {
+            return Ok(());
+        }
+        // A table that depends on a filtered one is loaded with it or after it.
+        if !self.schema.subsets().is_empty() {
+            self.adopt_from_sessions(applied, problems)?;
+        }
         for letter in self.memo.images.clone() {
             let (header, image) = self.read_image(letter)?;
             let tables = header.tables.iter().filter_map(|table| self.schema.table_named(&table.layout.table));
-            let tables = tables.filter(|table| self.states[*table] == State::Adopt).collect_vec();
+            let tables = self.ready_to_adopt(tables.filter(|table| self.states[*table] == State::Adopt).collect());
             let base = header.seen.clone();
             if tables.is_empty() || !base.covers(&self.memo.floor) {
                 self.memo.change(&mut *self.db, |memo| memo.images.retain(|known| *known != letter))?;
@@ -94,13 +101,31 @@ impl Node {
                 self.adopt_from(tables, base, Some((header, image)), applied, problems)?;
             }
         }
-        let (mut tables, imaged) = (self.tables_in(State::Adopt), self.awaiting_images()?);
+        self.adopt_from_sessions(applied, problems)
+    }
+
+    /// Leaves out the tables whose rows cannot be placed until another has been loaded.
+    fn ready_to_adopt(&self, mut tables: Vec<usize>) -> Vec<usize> {
+        let waits = |table: &usize, tables: &[usize]| {
+            let mut governing =
+                self.schema.parents_of(*table).filter(|link| link.governs).flat_map(|link| &link.parent);
+            governing.any(|(parent, _)| self.states[*parent] == State::Adopt && !tables.contains(parent))
+        };
+        while let Some(at) = tables.iter().position(|table| waits(table, &tables)) {
+            tables.remove(at);
+        }
+        tables
+    }
+
+    fn adopt_from_sessions(&mut self, applied: &mut Applied, problems: &mut Vec<String>) -> Result<()> {
+        let (mut tables, imaged, heads) = (self.tables_in(State::Adopt), self.awaiting_images()?, self.heads.seen());
         if tables.len() > imaged.len() {
             let published = Published::read(&mut *self.db)?;
             let is_here = |table: &usize| {
                 published.get(self.schema.tables[*table].name()).is_some_and(|known| heads.includes(known.first))
             };
             tables.retain(|table| !imaged.contains(table) && is_here(table));
+            let tables = self.ready_to_adopt(tables);
             if !tables.is_empty() {
                 self.adopt_from(tables, self.memo.floor.clone(), None, applied, problems)?;
             }
@@ -236,7 +261,13 @@ impl Node {
                 .collect_vec();
             let announce = (!new_fields.is_empty()).then(|| Occasion::Altered(Vec::new()));
             let care = batch.memo.care_for(replicated);
-            *care = Care { new_fields, announce, doubt: care.doubt.take(), ..Care::default() };
+            *care = Care {
+                new_fields,
+                announce,
+                doubt: care.doubt.take(),
+                is_incomplete: care.is_incomplete && replicated.only_sends(),
+                ..Care::default()
+            };
             State::Live.store(&mut *self.db, replicated)?;
         }
         Ok(())
@@ -263,8 +294,12 @@ impl Node {
             let mut settle = |key: &Key, difference: Difference| {
                 let mut lose = |loss| pass.found.push(Found::new(replicated, key, loss, ours, source.origin, true));
                 match (existing, difference) {
-                    (Existing::Refuse, _) => {}
-                    (Existing::Merge, Difference::Extra) => entries.push(log.entry(Entry::Insert, now, key, &[])),
+                    (Existing::Refuse | Existing::Merge, Difference::Extra)
+                        if existing == Existing::Merge || replicated.only_sends() =>
+                    {
+                        entries.push(log.entry(Entry::Insert, now, key, &[]))
+                    }
+                    (Existing::Refuse, _) | (Existing::Merge, Difference::Extra) => {}
                     (Existing::Merge, Difference::Deleted(row)) => {
                         lose(Loss::Row(row.into_iter().enumerate().collect()))
                     }
@@ -280,8 +315,8 @@ impl Node {
                 Ok(())
             };
             let mut compare = |db: &mut dyn Database, logged: &HashMap<Key, Trail>| {
-                let is_replaced = existing == Existing::Replace;
-                Comparison { db, hub: None, logged, is_replaced, observer: &*self.observer }.run(
+                let (is_replaced, is_partial) = (existing == Existing::Replace, self.memo.is_partial(&schema, table));
+                Comparison { db, hub: None, logged, is_replaced, is_partial, observer: &*self.observer }.run(
                     replicated,
                     &timelines[table],
                     &mut settle,

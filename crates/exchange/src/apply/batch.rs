@@ -1,11 +1,11 @@
 //! Chooses the sessions to apply together, and wraps them in their transaction.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use hubcap_engine::{Database, DbError, ErrorKind, Transaction};
-use hubcap_model::{Key, Seen, SessionId};
+use hubcap_model::{Key, Origin, Seen, SessionId};
 use hubcap_session::codec::{self, Hash};
 use hubcap_session::{Header, Note};
 use itertools::Itertools;
@@ -20,8 +20,11 @@ use crate::held::{Action, Step, Waiting};
 use crate::mail::Letter;
 use crate::memo::{Memo, Slot};
 use crate::node::{Head, Heads, Node, SQL, State};
+use crate::rows::Rows;
 use crate::schema::Schema;
+use crate::scoping::Kin;
 use crate::shelf::{self, Sealed, Shelf, Span};
+use crate::subset::{Crossings, Place};
 use crate::timeline::{Reader, Timeline, WholeHistory};
 use crate::truncation::{self, Moment};
 use crate::{Tally, logs, store};
@@ -48,6 +51,8 @@ pub(super) enum Work<'a> {
     Adoption(&'a Adoption),
     /// A letter of this node's to itself, with a peer's values for new columns.
     Corrections(Rc<Header>),
+    /// A peer's letter with rows that have moved into a filter.
+    Fetched(Origin),
 }
 
 /// One attempt at that.
@@ -59,6 +64,8 @@ pub(super) struct Batch {
     poisoned: HashMap<(usize, Key), String>,
     pub new_conflicts: usize,
     has_entries: bool,
+    fetched: Option<HashSet<Place>>,
+    is_adoption: bool,
     /// What it is called if it goes in slices, and whether one has been committed.
     sliced: Option<Sliced>,
     has_slices: bool,
@@ -103,9 +110,15 @@ impl Node {
         let (page_size, mut blocked) = (shelf::headers_at_once(self.memo.members.len()), Vec::new());
         for page in shelf::unapplied_pages(&mut *self.db, &self.heads.seen(), page_size)? {
             blocked.extend(self.apply_page(&page, &mut applied, problems)?);
+            if self.allowance.is_spent {
+                return Ok(applied);
+            }
         }
         applied.missing = missing(&self.heads.seen(), &blocked);
         applied.names = blocked.iter().map(|sealed| (sealed.header.id.origin, sealed.header.node.clone())).collect();
+        if let Some(letter) = self.memo.fetched {
+            self.apply_batch(&Work::Fetched(letter), &mut applied, problems)?;
+        }
         self.adopt(&mut applied, problems).map(|()| applied)
     }
 
@@ -113,7 +126,7 @@ impl Node {
     fn apply_page(&mut self, page: &[Span], applied: &mut Applied, problems: &mut Vec<String>) -> Result<Vec<Sealed>> {
         let mut seen = self.heads.seen();
         let mut heads = self.heads.clone();
-        let (ready, blocked): (Vec<_>, Vec<_>) = Shelf::Retained.sealed(&mut *self.db, page)?.into_iter().partition(|sealed| {
+        let (mut ready, blocked): (Vec<_>, Vec<_>) = Shelf::Retained.sealed(&mut *self.db, page)?.into_iter().partition(|sealed| {
             let header = &sealed.header;
             let is_ready = header.seen.iter().all(|id| seen.includes(id));
             let is_next = is_ready && [header.predecessor, Hash::default()].contains(&heads.hash_of(header.id.origin));
@@ -126,6 +139,10 @@ impl Node {
             }
             is_next
         });
+        // Whatever is being loaded or recovered needs every session.
+        if self.memo.recovery.is_none() && !self.states.contains(&State::Adopt) {
+            ready.truncate(self.allowance.admit(ready.iter().map(|sealed| sealed.header.rows())));
+        }
         problems.extend(self.mismatches(&ready));
 
         if !ready.is_empty() {
@@ -134,7 +151,8 @@ impl Node {
         }
         let counts = self.counts()?;
         let mut rest = ready.as_slice();
-        if !ready.is_empty() || counts.held + counts.busy > 0 {
+        let has_leavers = self.may_evict() && !Crossings::load(&mut *self.db, &self.schema)?.leaving.is_empty();
+        if !ready.is_empty() || counts.held + counts.busy > 0 || has_leavers {
             self.observer.start("applying", ready.iter().map(|sealed| sealed.header.rows()).sum());
             loop {
                 self.apply_sessions(next_batch(&mut rest), applied, problems)?;
@@ -193,6 +211,8 @@ impl Node {
                 poisoned: poisoned.clone(),
                 new_conflicts: 0,
                 has_entries: false,
+                fetched: None,
+                is_adoption: matches!(work, Work::Adoption(_)),
                 sliced: self.slice_name(work),
                 has_slices: false,
             };
@@ -253,6 +273,7 @@ impl Node {
                 batch.memo.corrections = None;
                 self.pass(Pass { sessions: vec![Rc::clone(letter)], ..live }, batch)?;
             }
+            Work::Fetched(letter) => self.take_fetched(*letter, batch)?,
             Work::Sessions(sealed) => {
                 sealed.iter().for_each(|sealed| batch.heads.set(sealed.header.id.origin, head_of(sealed)));
                 let sessions = sealed.iter().map(|sealed| Rc::clone(&sealed.header)).collect_vec();
@@ -267,6 +288,15 @@ impl Node {
                 let db = &mut *self.db;
                 let now = store::now(db)?;
                 batch.heads.save(db, &self.heads)?;
+                let kin = Kin::of(&self.identity, &self.memo);
+                let foreign =
+                    sealed.iter().filter(|sealed| !kin.wrote(&sealed.header)).flat_map(|sealed| &sealed.header.tables);
+                let changed = foreign
+                    .filter(|changes| !changes.blobs.is_empty())
+                    .filter_map(|changes| self.schema.table_named(&changes.layout.table));
+                for table in changed.map(|table| &self.schema.tables[table]).filter(|table| table.only_sends()) {
+                    batch.memo.care_for(table).is_incomplete = true;
+                }
                 batch.memo.take_in(db, sealed.iter().map(|sealed| &*sealed.header))?;
                 let received = sealed.iter().map(|Sealed { header, .. }| {
                     vec![
@@ -287,7 +317,44 @@ impl Node {
         self.observer.reached("apply.before_commit")
     }
 
+    /// The rows are as of the letter, so the sessions that are newer are applied to them once more.
+    fn take_fetched(&mut self, letter: Origin, batch: &mut Batch) -> Result<()> {
+        let (schema, heads) = (Rc::clone(&self.schema), self.heads.seen());
+        batch.memo.fetched = None;
+        let (header, Letter::Fetched(held)) = Letter::read(&mut *self.db, letter)? else {
+            bail!("rpl_blob has been edited")
+        };
+        let tables = schema.subsets();
+        if !header.seen.covers(&self.memo.floor)
+            || !heads.covers(&header.seen)
+            || tables.iter().any(|table| self.states[*table] != State::Live)
+        {
+            return Ok(());
+        }
+        let db = &mut *self.db;
+        Crossings { asked: BTreeSet::new(), ..Crossings::load(db, &schema)? }.save(db, &schema)?;
+        let (mut steps, waiting) = (Vec::new(), Waiting::load(db, &schema)?);
+        for held in &held {
+            let Some(table) = schema.table_named(&held.table).filter(|table| tables.contains(table)) else { continue };
+            if waiting.at(table, &held.key).is_empty()
+                && !Rows::keys_only(db, &schema.tables[table], &[&held.key])?.has(0)
+            {
+                steps.push((table, held.key.clone(), held.step_for(&schema.tables[table])));
+            }
+        }
+        let later = Shelf::Retained.headers(db, &Span::headers_between(&header.seen, &heads))?;
+        let applied = Some(header.seen.clone());
+        batch.fetched = Some(HashSet::new());
+        self.pass(Pass { sessions: vec![header], tables: tables.clone(), ..Pass::default() }, batch)?;
+        batch
+            .fetched
+            .iter_mut()
+            .for_each(|fetched| fetched.extend(steps.iter().map(|(table, key, _)| (*table, key.clone()))));
+        self.pass(Pass { sessions: later, tables, applied, steps, ..Pass::default() }, batch)
+    }
+
     pub(super) fn pass(&mut self, pass: Pass, batch: &mut Batch) -> Result<()> {
+        let may_evict = self.may_evict();
         let (schema, next_session, db) = (&*self.schema, self.next_session(), &mut *self.db);
         let nearby =
             pass.applied.as_ref().map_or(Ok(Vec::new()), |applied| nearby_sessions(db, &pass.sessions, applied))?;
@@ -295,6 +362,12 @@ impl Node {
         (0..incoming.len())
             .filter(|table| !pass.tables.contains(table))
             .for_each(|table| incoming[table] = Timeline::default());
+        let kin = Kin::of(&self.identity, &self.memo);
+        for table in (0..incoming.len()).filter(|table| schema.tables[*table].only_sends() && !batch.is_adoption) {
+            incoming[table] = incoming[table].only(|session, _| kin.wrote(session));
+        }
+        let is_sifted = (0..incoming.len())
+            .map(|table| schema.is_subset(table) || (batch.is_adoption && self.memo.is_partial(schema, table)));
         let (pending, now) = (logs::all_pending(db, &schema.logs)?, store::now(db)?);
         let mut ledger = Ledger { found: pass.found, ..Ledger::load(db, schema)? };
         let first = pass.sessions.first().map(|session| session.id);
@@ -324,6 +397,10 @@ impl Node {
             sessions: pass.sessions.iter().map(|session| (session.id, Rc::clone(session))).collect(),
             older_sessions: HashMap::new(),
             is_copy: (0..schema.tables.len()).map(|table| pass.copies.contains(&table)).collect(),
+            is_sifted: is_sifted.collect(),
+            may_evict,
+            is_following: !batch.is_adoption,
+            fetched: batch.fetched.as_mut(),
             pending,
             moved: vec![HashSet::new(); schema.tables.len()],
             vacated: vec![HashMap::new(); schema.tables.len()],
@@ -358,6 +435,7 @@ impl Ledger {
     pub(super) fn load(db: &mut dyn Database, schema: &Schema) -> Result<Self> {
         Ok(Self {
             waiting: Waiting::load(db, schema)?,
+            crossings: Crossings::load(db, schema)?,
             entries: vec![Vec::new(); schema.tables.len()],
             ..Self::default()
         })
@@ -384,6 +462,7 @@ impl Ledger {
             }
         }
         self.waiting.save(db, schema, heads, now)?;
+        self.crossings.save(db, schema)?;
         schema.logs.iter().zip(&self.entries).try_for_each(|(log, entries)| logs::append(db, log, entries))?;
         Ok((new_conflicts, self.entries.iter().any(|entries| !entries.is_empty())))
     }

@@ -37,8 +37,11 @@ impl Applying<'_> {
         let replicated = &self.schema.tables[table];
         let has_steps = !self.ledger.waiting.tables[table].is_empty()
             && keys.iter().any(|key| !self.ledger.waiting.at(table, key).is_empty());
-        let is_known =
-            self.is_copy[table] || !self.moved[table].is_empty() || has_steps || self.has_pending(table, keys);
+        let is_known = self.is_copy[table]
+            || self.is_sifted[table]
+            || !self.moved[table].is_empty()
+            || has_steps
+            || self.has_pending(table, keys);
         if is_known
             || replicated.document.is_some()
             || changes.iter().copied().flatten().any(|recorded| recorded.change.repairs)
@@ -111,7 +114,7 @@ impl Applying<'_> {
         let may_be_shared = |at: &usize| {
             let meets_row = rows.has(*at) && changes[*at].iter().any(|recorded| recorded.change.op == Op::Insert);
             let has_steps = !self.ledger.waiting.at(table, keys[*at]).is_empty();
-            rows.get(*at).is_some_and(|row| replicated.is_draft(row))
+            rows.get(*at).is_some_and(|row| replicated.is_draft(row) || self.may_hide_rival(table))
                 || (!replicated.plan.natural_keys && (meets_row || has_steps))
                 || merge::needs_whole_history(&versions(&retained[*at], changes[*at]))
         };
@@ -125,6 +128,12 @@ impl Applying<'_> {
         }
         let merge = |at: usize| self.merge(table, keys[at], &retained[at], changes[at], rows.get(at));
         Ok((0..keys.len()).map(merge).collect())
+    }
+
+    /// Whether a row that was passed over may have the key of one that was entered here later.
+    fn may_hide_rival(&self, table: usize) -> bool {
+        let replicated = &self.schema.tables[table];
+        self.is_sifted[table] && !replicated.plan.natural_keys && !replicated.column_at(0).auto_numbered
     }
 
     /// No session ever had what a repair overwrites, so only this node can keep it. A value that an ordinary change in
@@ -171,7 +180,14 @@ impl Applying<'_> {
                 .iter()
                 .any(|recorded| recorded.change.op == Op::Update && recorded.change.cell(document.field).is_some())
         });
-        for mut outcome in history.outcomes(&replicated.counters) {
+        let hides_rival = row.is_some() && steps.steps.is_empty() && self.may_hide_rival(table);
+        let ours = hides_rival.then(|| history.living_row_of(self.next_session.origin)).flatten();
+        let rivals = ours
+            .map(|ours| history.living(false).into_iter().filter(|other| *other != ours).collect_vec())
+            .unwrap_or_default();
+        for mut outcome in
+            history.outcomes(&replicated.counters).into_iter().filter(|outcome| !rivals.contains(&outcome.row))
+        {
             if let Some(draft) =
                 row.filter(|row| replicated.is_draft(row) && steps.steps.is_empty() && !self.is_copy[table])
             {

@@ -10,7 +10,8 @@
 //! 3. `deletes` removes rows, children first, or revives them. `purges` does that in chunks where they are many.
 //! 4. The waiting steps are tried again, `swaps` unties unique values, and `documents` are posted.
 //!
-//! Whatever still waits is held. `adoption` loads a table that is new to this node in the same way.
+//! Whatever still waits is held. `adoption` loads a table that is new to this node in the same way, and `sifting`
+//! keeps a table to its filter.
 
 mod adoption;
 mod batch;
@@ -21,6 +22,7 @@ mod parents;
 mod planning;
 mod purges;
 mod rekeys;
+mod sifting;
 mod slices;
 mod swaps;
 mod writing;
@@ -32,8 +34,9 @@ use std::rc::Rc;
 use anyhow::Result;
 use hubcap_engine::{Database, Lock, Row};
 use hubcap_model::{Key, Millis, SessionId};
-use hubcap_session::{Header, Loss, Trail};
+use hubcap_session::{Header, Loss, Op, Trail};
 use itertools::Itertools;
+use sifting::Arrival;
 
 use crate::conflicts::{self, Found};
 use crate::held::{Action, Step, Waiting};
@@ -41,11 +44,13 @@ use crate::node::Heads;
 use crate::rows::Rows;
 use crate::schema::Schema;
 use crate::store::Savepoint;
+use crate::subset::{Crossings, Place};
 use crate::timeline::{Reader, Recorded, Timeline, WholeHistory};
 use crate::{Observer, logs};
+use planning::{Current, Planned};
+
 pub use adoption::Existing;
 pub use batch::Applied;
-use planning::{Current, Planned};
 pub use slices::{Slice, Turn};
 pub use swaps::placeholders;
 
@@ -70,6 +75,13 @@ struct Applying<'a> {
     older_sessions: HashMap<SessionId, Rc<Header>>,
     /// The table's rows are earlier versions of the incoming ones, because it is being adopted.
     is_copy: Vec<bool>,
+    /// Not all of the table's rows belong here.
+    is_sifted: Vec<bool>,
+    may_evict: bool,
+    /// The tables follow sessions, and are not being loaded.
+    is_following: bool,
+    /// The rows that have come from a peer, if that is what is being written.
+    fetched: Option<&'a mut HashSet<Place>>,
     /// What the application has done since the last pack.
     pending: Vec<HashMap<Key, Trail>>,
     /// The keys that rows were moved to, and the rows as they were under the keys that they left.
@@ -98,6 +110,7 @@ struct Ledger {
     found: Vec<Found>,
     /// Entries for the logs, which make revivals and moved children travel.
     entries: Vec<Vec<Row>>,
+    crossings: Crossings,
     revived: HashSet<(usize, Key)>,
     /// Empty steps for the rows revived here, which tell the next pack which of its key's rows each one is.
     markers: Vec<(usize, Key, Step)>,
@@ -113,6 +126,7 @@ impl Applying<'_> {
                 let mut stream = left.stream();
                 while let Some(mut chunk) = stream.next_chunk(&self.reader, self.db)? {
                     chunk.drain(..chunk.partition_point(|recorded| self.is_done(table, Some(&recorded.change.key))));
+                    self.keep_to_fetched(table, &mut chunk)?;
                     let Some(last) = chunk.last() else { continue };
                     self.apply_chunk(table, &chunk)?;
                     self.store_lost_values()?;
@@ -131,6 +145,9 @@ impl Applying<'_> {
         }
         self.make_purge()?;
         self.settle()?;
+        if self.may_evict {
+            self.evict()?;
+        }
         self.untie_unique_values()?;
         self.post_documents()
     }
@@ -159,7 +176,29 @@ impl Applying<'_> {
             return Ok(());
         }
         let (mut rows, busy) = self.read_rows(table, &keys, Lock::Update)?;
-        let merged = self.merge_with_rows(table, &keys, &changes, nearby, &rows)?;
+        let known_losses = self.ledger.found.len();
+        let mut merged = self.merge_with_rows(table, &keys, &changes, nearby, &rows)?;
+        if self.is_sifted[table] {
+            let arrival = |(at, steps)| Arrival {
+                key: keys[at],
+                row: rows.get(at),
+                is_in_use: busy.contains(&at) || self.pending[table].contains_key(keys[at]),
+                is_back: self.is_following
+                    && changes[at].iter().any(|recorded| matches!(recorded.change.op, Op::Replace | Op::Revive)),
+                steps,
+            };
+            let mut arrivals = merged.into_iter().enumerate().map(arrival).collect_vec();
+            self.sift(table, &mut arrivals, table)?;
+            // What others have lost in rows that are not here is none of this node's business.
+            let is_here =
+                |key: &Key| keys.binary_search(&key).is_ok_and(|at| rows.has(at) || !arrivals[at].steps.is_empty());
+            let mut found = self.ledger.found.split_off(known_losses);
+            found.retain(|Found { conflict, .. }| {
+                is_here(&conflict.key) || conflict.loser.origin == self.next_session.origin
+            });
+            self.ledger.found.extend(found);
+            merged = arrivals.into_iter().map(|arrival| arrival.steps).collect();
+        }
         let mut planned = Vec::new();
         for (at, steps) in merged.into_iter().enumerate() {
             self.plan(table, keys[at], steps, Current::of(&mut rows, &busy, at), &mut planned);
@@ -219,6 +258,7 @@ impl Applying<'_> {
     /// Tries the waiting steps of `tables` together, so that rows can wait for each other across tables. Says whether
     /// any was written.
     fn retry(&mut self, tables: Range<usize>) -> Result<bool> {
+        self.sift_waiting(tables.clone())?;
         let mut planned: Vec<Planned> = Vec::new();
         for table in tables {
             let is_due = |step: &Step| step.action != Action::Delete || self.schema.tables[table].document.is_some();

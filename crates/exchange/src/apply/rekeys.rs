@@ -29,7 +29,7 @@ struct Move<'a> {
 impl<'a> Applying<'a> {
     pub(super) fn move_rows(&mut self, table: usize) -> Result<()> {
         let rekeys = self.incoming[table].only(|_, blob| blob.rekeys > 0);
-        if rekeys.is_empty() || self.sessions.len() > 1 {
+        if rekeys.is_empty() || self.sessions.len() > 1 || self.fetched.is_some() {
             return Ok(());
         }
         let (mut stream, mut moves) = (rekeys.stream(), Vec::new());

@@ -83,7 +83,7 @@ pub struct Differing {
 impl Hashed<'_> {
     pub fn survey(&self, digests: Vec<Digest>) -> Survey {
         let fields = self.fields.iter().map(|field| self.table.field_name(*field).clone()).collect();
-        Survey { table: self.table.name().to_owned(), fields, digests }
+        Survey { table: self.table.name().to_owned(), fields, digests, keys: Vec::new() }
     }
 
     /// Cuts each range in which this table differs from `theirs` into between `pieces` and twice as many. If those are

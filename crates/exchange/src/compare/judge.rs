@@ -13,6 +13,7 @@ use crate::mail::Reply;
 use crate::pack::AtRest;
 use crate::rows::{self, Rows};
 use crate::shelf::Shelf;
+use crate::subset::{Candidates, Crossings};
 use crate::timeline::{Reader, Recorded, Timeline};
 
 pub enum Verdict {
@@ -67,14 +68,51 @@ impl Judge<'_> {
             let verdict = |(at, recorded): (usize, &Recorded)| {
                 Some((recorded.change.key.clone(), self.compare(table, rows.get(at), &recorded.change)?))
             };
-            self.qualify(rest, &mut reader, chunk.iter().enumerate().filter_map(verdict).collect(), sink)?;
+            let mut suspects = chunk.iter().enumerate().filter_map(verdict).collect();
+            self.pass_over_unreceived(rest, &mut suspects)?;
+            self.qualify(rest, &mut reader, suspects, sink)?;
             rest.observer.advance(chunk.len());
+        }
+        if self.reply.is_partial {
+            return Ok(());
         }
         for keys in &rows::sorted_keys(rest.db, table, &|key| Bounds::any_has(&self.reply.listed, key))?.chunks(8192) {
             let keys: Vec<_> = keys.try_collect()?;
             let known = reader.find(rest.db, self.theirs, &keys.iter().collect_vec())?;
             let extra = keys.into_iter().zip(known).filter(|(_, known)| known.is_empty());
             self.qualify(rest, &mut reader, extra.map(|(key, _)| (key, Verdict::OnlyHere)).collect(), sink)?;
+        }
+        Ok(())
+    }
+
+    /// Takes out the differences that the table's filter or direction is meant to make.
+    fn pass_over_unreceived(&self, rest: &mut AtRest<'_>, suspects: &mut Vec<(Key, Verdict)>) -> Result<()> {
+        let (schema, table) = (rest.schema, &rest.schema.tables[self.table]);
+        if schema.is_subset(self.table) {
+            let value = |at: usize, position: usize| match (&suspects[at], position.checked_sub(table.key.len())) {
+                ((key, _), None) => Some(key[position].clone()),
+                ((_, Verdict::OnlyThere(cells)), Some(field)) => {
+                    cells.iter().find(|cell| cell.0 == field).map(|cell| cell.1.clone())
+                }
+                _ => None,
+            };
+            let candidates =
+                Candidates { table: self.table, count: suspects.len(), value: &value, unwritten: usize::MAX };
+            let (mut outside, crossings) =
+                (candidates.outside(rest.db, schema, self.waiting)?.into_iter(), Crossings::load(rest.db, schema)?);
+            suspects.retain(|(_, verdict)| outside.next() != Some(true) || !matches!(verdict, Verdict::OnlyThere(_)));
+            if !(crossings.wanted.is_empty() && crossings.asked.is_empty()) {
+                let lacking = suspects.iter_mut().filter(|(_, verdict)| matches!(verdict, Verdict::OnlyThere(_)));
+                lacking.for_each(|(_, verdict)| *verdict = Verdict::Busy);
+            }
+        } else if rest.memo.is_partial(schema, self.table) {
+            suspects.retain_mut(|(_, verdict)| match verdict {
+                Verdict::Cells(cells) => {
+                    cells.retain(|(field, ..)| !table.counters[*field]);
+                    !cells.is_empty()
+                }
+                _ => false,
+            });
         }
         Ok(())
     }

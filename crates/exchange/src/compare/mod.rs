@@ -24,6 +24,7 @@ use crate::mail::{Inquiry, Letter, Purpose, Reply, Request};
 use crate::memo::Stall;
 use crate::pack::{AtRest, SessionBuilder};
 use crate::rows::{self, Rows};
+use crate::subset::Crossings;
 use crate::timeline::Timeline;
 use crate::{logs, truncation, verify};
 use judge::Judge;
@@ -43,7 +44,7 @@ pub fn first_request(rest: &mut AtRest<'_>, purpose: Purpose, tables: &[usize]) 
             .filter(|field| care.gaps.contains(table.field_name(*field)) == (purpose == Purpose::Fill))
             .collect_vec();
         let hashed = Hashed { table, fields: &fields, hides_drafts: purpose != Purpose::Fill };
-        let digests = if purpose == Purpose::Load {
+        let digests = if matches!(purpose, Purpose::Load | Purpose::Fetch) {
             Vec::new()
         } else {
             hashed.narrow(rest, &[Digest::default()], false, pieces)?.pieces
@@ -98,6 +99,7 @@ pub fn conclude(
             is_unsettled: false,
             is_stalled: false,
             published: Vec::new(),
+            wanted: Vec::new(),
         };
         judge.run(rest, &mut |rest, key, verdict| remedy.take(rest, purpose, key, verdict))?;
         remedy.flush(rest)?;
@@ -132,11 +134,7 @@ pub fn conclude(
         let is_answered =
             |id: &u32| replies.iter().any(|reply| schema.table_named(&reply.survey.table) == schema.table_with_id(*id));
         finding.pending.retain(|id| is_answered(id) || !inquiry.tables.contains(id));
-        problems.extend(
-            (finding.different > differed).then(|| {
-                format!("{} row(s) differ from {}; `hubcap verify` names them", finding.different, finding.name)
-            }),
-        );
+        problems.extend((finding.different > differed).then(|| finding.problem()));
     }
     Ok((
         (!finer.is_empty()).then_some(Request { purpose, insists: inquiry.insists, is_final: true, tables: finer }),
@@ -243,6 +241,7 @@ struct Remedy<'a> {
     /// A row could not be judged yet.
     is_unsettled: bool,
     is_stalled: bool,
+    wanted: Vec<(u32, Key)>,
     /// The rows that are published, each with what the peer has of it if it is gone here.
     published: Vec<(Key, Vec<(usize, Value)>)>,
 }
@@ -251,6 +250,7 @@ impl Remedy<'_> {
     fn take(&mut self, rest: &mut AtRest<'_>, purpose: Purpose, key: &Key, verdict: Verdict) -> Result<()> {
         let (table, log) = (&rest.schema.tables[self.judge.table], &rest.schema.logs[self.judge.table]);
         let (now, ours, is_unsure) = (rest.now, rest.identity.origin, self.judge.reply.is_unsure);
+        let is_partial = rest.memo.is_partial(rest.schema, self.judge.table);
         let repairs = purpose == Purpose::Verify && verify::note(rest.memo, self.peer.origin, table, key, &verdict);
         let (entries, gone) =
             (self.entries.len(), if let Verdict::OnlyThere(cells) = &verdict { cells.clone() } else { Vec::new() });
@@ -262,6 +262,11 @@ impl Remedy<'_> {
             (_, Verdict::Lag | Verdict::Abandoned) => {}
             (_, Verdict::Busy) => self.is_unsettled = true,
             (_, Verdict::Held) => (self.is_unsettled, self.is_stalled) = (true, true),
+            // A node that has only part of a table never takes a row from the others.
+            (_, Verdict::OnlyThere(_)) if is_partial => {
+                self.wanted.extend((repairs || purpose == Purpose::Unlogged).then(|| (table.id, key.clone())))
+            }
+            (Purpose::Verify, _) if table.only_receives() => {}
             (Purpose::Verify, Verdict::Cells(cells)) if repairs => repair(&fields_of(&cells)),
             (Purpose::Verify, _) if repairs => repair(&[]),
             // Either side may have made the change, so no row is deleted, and what is overwritten is kept.
@@ -320,6 +325,11 @@ impl Remedy<'_> {
     }
 
     fn flush(&mut self, rest: &mut AtRest<'_>) -> Result<()> {
+        if !self.wanted.is_empty() {
+            let mut crossings = Crossings::load(rest.db, rest.schema)?;
+            crossings.wanted.extend(self.wanted.drain(..));
+            crossings.save(rest.db, rest.schema)?;
+        }
         repost(rest, self.judge.table, &std::mem::take(&mut self.published))?;
         logs::append(rest.db, &rest.schema.logs[self.judge.table], &std::mem::take(&mut self.entries))?;
         conflicts::record(rest.db, rest.heads, rest.now, std::mem::take(&mut self.found)).map(|_| ())

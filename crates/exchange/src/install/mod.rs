@@ -47,6 +47,8 @@ pub struct InstallOptions {
     pub clone: bool,
     /// `hub` is to take the place of a hub that is lost.
     pub move_hub: bool,
+    /// Whether the node only receives, and refuses the application's writes. `None` leaves that as it is.
+    pub replica: Option<bool>,
     pub add_columns: bool,
     pub dry_run: bool,
 }
@@ -94,6 +96,7 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
         (None, None) => introduce(address, options, &keys)?,
     };
     identity.key_file = key_file;
+    identity.is_replica = options.replica.unwrap_or(identity.is_replica);
     if let Some(snapshot) = &snapshot {
         ensure!(
             snapshot.invitation().member.origin == identity.origin,
@@ -113,7 +116,7 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
         db.set_encoding(known)?;
     }
 
-    let setup = Setup::plan(&mut *db, &options.selection, &published, is_new)?;
+    let setup = Setup::plan(&mut *db, &options.selection, &published, is_new, identity.is_replica)?;
     if setup.schema.tables.is_empty() && is_new {
         if address.file().is_some_and(|file| !file.exists()) {
             bail!("{address}: there is no such file, and the hub has no network to fill it from; check both paths");
@@ -179,7 +182,7 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
     }
     report.archive = Some(node.archive_folder()?);
     if options.clone {
-        report.sync = Some(node.sync(&SyncOptions { hub: options.hub.clone(), offline: false })?);
+        report.sync = Some(node.sync(&SyncOptions { hub: options.hub.clone(), ..SyncOptions::default() })?);
     }
     report.notes.extend(node.arrange_ids(&sessions.iter().collect_vec(), is_new)?);
     if let Some(hub) = options.hub.as_ref() {
@@ -190,7 +193,7 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
     if options.from.is_some() && options.hub.is_none() {
         report.sync = Some(node.replay(&[])?.sync);
     } else if needs_hub && report.sync.is_none() {
-        report.sync = Some(node.sync(&SyncOptions { hub: options.hub.clone(), offline: false })?);
+        report.sync = Some(node.sync(&SyncOptions { hub: options.hub.clone(), ..SyncOptions::default() })?);
     }
     Ok(report)
 }
@@ -341,18 +344,25 @@ fn ensure_copies(
     observer: &dyn Observer,
 ) -> Result<()> {
     let (timelines, mut differences) = (Timeline::of_each(&setup.schema, sessions)?, Vec::new());
-    for (table, timeline) in setup.schema.tables.iter().zip(&timelines).filter(|(table, _)| setup.is_to_compare(table))
+    for (at, (table, timeline)) in
+        setup.schema.tables.iter().zip(&timelines).enumerate().filter(|(_, (table, _))| setup.is_to_compare(table))
     {
-        // A table that comes as an image is compared when that is here.
+        // A table that comes as an image, or whose blobs were skipped, is compared when its rows are here.
         let is_whole =
             published.get(table.name()).is_some_and(|known| sessions.iter().any(|session| session.id == known.first));
-        if is_whole && !rows::is_empty(db, &table.table)? {
+        if is_whole && !rows::is_empty(db, &table.table)? && (hub.is_some() || timeline.is_retained(db)?) {
             let hub = hub.as_mut().map(|hub| &mut *hub.db as &mut dyn Database);
-            differences.push(Comparison { db, hub, logged: &HashMap::new(), is_replaced: false, observer }.run(
-                table,
-                timeline,
-                &mut |_, _| Ok(()),
-            )?);
+            differences.push(
+                Comparison {
+                    db,
+                    hub,
+                    logged: &HashMap::new(),
+                    is_replaced: false,
+                    is_partial: setup.schema.is_subset(at) || table.only_sends(),
+                    observer,
+                }
+                .run(table, timeline, &mut |_, _| Ok(()))?,
+            );
         }
     }
     ensure!(

@@ -1,7 +1,7 @@
 //! Which tables to replicate and how: the flags, over `rpl_tables`, over what the network does.
 
-use anyhow::{Result, bail, ensure};
-use hubcap_capture::TableConfig;
+use anyhow::{Context, Result, bail, ensure};
+use hubcap_capture::{Direction, TableConfig};
 use hubcap_engine::{Catalogue, Database};
 use itertools::Itertools;
 
@@ -23,6 +23,12 @@ pub struct Selection {
     pub natural_keys: Vec<String>,
     /// `TABLE=GENERATOR`
     pub generators: Vec<String>,
+    /// `TABLE=send`, `receive` or `both`
+    pub directions: Vec<String>,
+    /// `TABLE.COLUMN=VALUE,VALUE`
+    pub filters: Vec<String>,
+    /// Tables that are to have all their rows again.
+    pub unfiltered: Vec<String>,
     pub wide_ids: bool,
     /// For the tables that this node is yet to load.
     pub existing: Option<Existing>,
@@ -104,6 +110,30 @@ impl Selection {
             let (table, generator) = split("--generator", text, '=', "TABLE=GENERATOR")?;
             chosen.config(&table).generator = Some(config::generator_name(catalogue, &generator)?);
         }
+        for text in &self.directions {
+            let (table, typed) = split("--direction", text, '=', "TABLE=send or TABLE=receive")?;
+            chosen.config(&table).direction = Direction::parse(&typed)
+                .with_context(|| format!("--direction {text}: a direction is send, receive or both"))?;
+        }
+        for typed in &self.unfiltered {
+            chosen.config(&find(typed)?).filter.clear();
+        }
+        let mut filters = Vec::new();
+        for text in &self.filters {
+            const FORM: &str = "TABLE.COLUMN=VALUE,VALUE";
+            let (column, values) =
+                text.split_once('=').with_context(|| format!("--where {text}: write it as {FORM}"))?;
+            let (table, field) = split("--where", column, '.', FORM)?;
+            let values = values.split(',').map(str::trim).filter(|value| !value.is_empty()).collect_vec();
+            ensure!(!values.is_empty(), "--where {text}: name a value, or drop the filter with --all-rows {table}");
+            chosen
+                .config(&table)
+                .filter
+                .retain(|(known, _)| known.trim().to_lowercase() != field.trim().to_lowercase());
+            filters
+                .extend(values.into_iter().map(|value| (table.clone(), (field.trim().to_owned(), value.to_owned()))));
+        }
+        filters.into_iter().for_each(|(table, condition)| chosen.config(&table).filter.push(condition));
         for typed in &self.natural_keys {
             chosen.config(&find(typed)?).natural_keys = true;
         }

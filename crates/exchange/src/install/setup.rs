@@ -15,7 +15,9 @@ use crate::memo::{Care, Memo, Slot};
 use crate::node::{Capture, Identity, Node, SQL, State};
 use crate::published::{Publication, Published, highest_id};
 use crate::schema::Schema;
-use crate::{Existing, STATE_VERSION, SyncReport, check, concerns, config, conflicts, drift, store, triggers};
+use crate::{
+    Existing, STATE_VERSION, SyncReport, check, concerns, config, conflicts, drift, scoping, standing, store, triggers,
+};
 
 const TABLES: [SqlFile; 2] = [sql_file!("common/node_tables.sql"), crate::hub::TABLES[0]];
 
@@ -34,14 +36,28 @@ pub struct Setup {
     notes: Vec<String>,
     /// The application's tables that get triggers which log more than before, by capture id.
     captures_more: Vec<u32>,
+    /// Tables whose new scope has them loaded anew, each with what becomes of the rows that differ.
+    reloaded: Vec<(usize, Existing)>,
     pub left_out: Vec<(String, String)>,
 }
 
 impl Setup {
-    pub fn plan(db: &mut dyn Database, selection: &Selection, published: &Published, is_new: bool) -> Result<Self> {
+    pub fn plan(
+        db: &mut dyn Database,
+        selection: &Selection,
+        published: &Published,
+        is_new: bool,
+        is_replica: bool,
+    ) -> Result<Self> {
         let (mut catalogue, mut memo) = (db.catalogue()?, if is_new { Memo::default() } else { Slot::Memo.read(db)? });
         let listed = config::read(db, &catalogue)?;
-        let Chosen { mut configs, left_out } = selection.choose(db, &catalogue, &listed, published, is_new)?;
+        let Chosen { mut configs, mut left_out } = selection.choose(db, &catalogue, &listed, published, is_new)?;
+        let unpublished = configs.extract_if(.., |config| is_replica && published.get(&config.table).is_none());
+        left_out.extend(
+            unpublished.map(|config| {
+                (config.table, "the network does not have it, and a replica publishes nothing".to_owned())
+            }),
+        );
         let rights =
             db.missing_rights(&configs.iter().filter_map(|config| catalogue.table(&config.table)).collect_vec())?;
         if !rights.is_empty() {
@@ -65,7 +81,7 @@ impl Setup {
         let mut captures = if is_new { Vec::new() } else { Capture::read_all(db)? };
         let mut last_id = captures.iter().map(|capture| capture.id).max().unwrap_or(0);
         let (mut tables, mut states, mut kept) = (Vec::new(), HashMap::new(), Vec::new());
-        let mut captures_more = Vec::new();
+        let (mut captures_more, mut scopes) = (Vec::new(), HashMap::new());
         for config in &mut configs {
             let captured = captures
                 .iter()
@@ -106,6 +122,8 @@ impl Setup {
                 plan.highest_id = published.get(&config.table).map_or(highest_id(table), |known| known.highest_id);
             }
             plan.has_wide_ids |= selection.wide_ids;
+            plan.scope.is_read_only = is_replica;
+            scopes.extend(captured.as_ref().map(|old| (id, old.plan.scope.clone())));
             let is_as_before = captured.as_ref().is_some_and(|old| old.plan.layout == plan.layout);
             captures_more.extend((existing.is_some() && !is_as_before).then_some(id));
             notes.extend(
@@ -127,7 +145,10 @@ impl Setup {
                 {
                     memo.care_for(&bound).announce = Some(Occasion::Added);
                 }
-                (_, State::Adopt) => choose_existing(selection, &catalogue, &bound, memo.care_for(&bound))?,
+                (_, State::Adopt) => {
+                    memo.care_for(&bound).is_incomplete |= captured.is_none() && bound.only_sends();
+                    choose_existing(selection, &catalogue, &bound, memo.care_for(&bound))?;
+                }
                 _ => {}
             }
             tables.push(bound);
@@ -156,8 +177,12 @@ impl Setup {
             &catalogue,
         ));
         catalogue.tables.extend(creation.tables.iter().cloned());
+        let schema = Schema::new(catalogue, tables);
+        let mut reloaded = scoping::outdated(&schema, &scopes, &memo, selection.existing);
+        reloaded.retain(|(table, _)| states[&schema.tables[*table].id] == State::Live);
         Ok(Self {
-            schema: Schema::new(catalogue, tables),
+            schema,
+            reloaded,
             states,
             kept,
             removed: captures,
@@ -234,17 +259,16 @@ impl Setup {
             triggers::run_all(db, &statements)?;
 
             db.begin_if_ended(Transaction::Define)?;
+            let mut memo = self.memo.clone();
             // Someone may have connected since `install` looked. No row has been published or compared for good yet.
             if is_new {
                 self.ensure_alone(db)?;
             } else if !self.captures_more.is_empty() && !db.deaf_connections()?.is_empty() {
                 // A node that is trading need not stop. What its programs fail to log is found once they have reconnected.
-                let mut memo = self.memo.clone();
                 tables
                     .iter()
                     .filter(|table| self.captures_more.contains(&table.id))
                     .for_each(|table| memo.doubt(table).deaf = None);
-                memo.save(db, &self.memo)?;
             }
             config::write(db, &catalogue, &self.listed, &self.configs)?;
             for capture in &self.removed {
@@ -254,6 +278,10 @@ impl Setup {
             for table in &tables {
                 Capture::store(db, table, self.states[&table.id], !self.kept.contains(&table.id))?;
             }
+            for (table, existing) in &self.reloaded {
+                standing::adopt_again(db, &self.schema, &mut memo, &[*table], *existing)?;
+            }
+            memo.save(db, &self.memo)?;
             if is_new {
                 Slot::Memo.write(db, &self.memo)?;
                 self.published.write(db)?;
@@ -261,7 +289,7 @@ impl Setup {
             let Identity { network, origin, name, slot, lane, hub, archive, encoding, key_file, .. } = identity.clone();
             let [archive, key_file] =
                 [archive, key_file].map(|path| path.map(|path| path.to_string_lossy().into_owned()).into());
-            let place = [hub.into(), archive, encoding.into(), key_file];
+            let place = [hub.into(), archive, encoding.into(), key_file, identity.is_replica.into()];
             if !is_new {
                 return db.query(SQL.get("relocate"), &place).map(|_| ());
             }
@@ -308,7 +336,8 @@ impl Node {
         }
         let (db, names) = (&mut *self.db, tables.join(", "));
         let published = Published::read(db)?;
-        let setup = Setup::plan(db, &Selection { tables, ..Selection::default() }, &published, false);
+        let setup =
+            Setup::plan(db, &Selection { tables, ..Selection::default() }, &published, false, self.identity.is_replica);
         match setup.and_then(|setup| setup.carry_out(db, &self.identity, false)) {
 Ok(()) => self.news.push(format!("created {names}")),
 Err(error) => report.problems.push(format!("cannot create {names}, which another node has added: {error:#}; mend that, or decline with `hubcap tables DB remove`")),

@@ -1,5 +1,7 @@
 //! The side that is asked.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use hubcap_model::Origin;
 use hubcap_session::Header;
@@ -7,12 +9,12 @@ use itertools::Itertools;
 
 use super::{Envelope, Refusal, TAKEN_FOR};
 use crate::compare::digests::{self, Bounds, Hashed};
-use crate::held::{Step, Waiting};
+use crate::held::{Action, Held, Step, Waiting};
 use crate::hub::{Hub, Roster};
 use crate::mail::{Answered, Letter, Purpose, Reply, Request, Survey};
 use crate::node::{Node, State};
 use crate::pack::{AtRest, SessionBuilder};
-use crate::{SyncReport, rows, snapshot};
+use crate::{SyncReport, rows, snapshot, subset};
 
 /// The rows of ranges that differ are listed at once up to this many bytes. Beyond it the ranges are narrowed first.
 const LISTED_BYTES: usize = 2 << 20;
@@ -45,7 +47,8 @@ impl Node {
             }
             let (offers, refusals): (Vec<_>, Vec<_>) =
                 request.tables.iter().map(|survey| self.offer(&request, survey)).partition_result();
-            if offers.is_empty() {
+            // Rows are fetched with all their dependants, or not at all.
+            if offers.is_empty() || (request.purpose == Purpose::Fetch && !refusals.is_empty()) {
                 let refusal = refusals.into_iter().max().or(Some(Refusal::Lacks));
                 let earlier = mail.iter().find(|reply| reply.sender == ours && reply.request == Some(envelope.id));
                 if earlier.is_none_or(|earlier| earlier.refusal != refusal) {
@@ -90,12 +93,18 @@ impl Node {
         let is_gap = |field: &usize| care.gaps.iter().chain(&care.new_fields).contains(replicated.field_name(*field));
         let (gaps, mut fields): (Vec<_>, Vec<_>) =
             survey.fields.iter().filter_map(|name| replicated.field_named(name)).partition(is_gap);
+        if self.memo.is_partial(&self.schema, table) && request.purpose != Purpose::Verify {
+            return Err(Refusal::Lacks);
+        }
+        if care.has_strayed && !request.insists && !matches!(request.purpose, Purpose::Verify | Purpose::Fetch) {
+            return Err(Refusal::Unsure);
+        }
         let is_unsure = match (request.purpose, self.states[table] == State::Adopt) {
-            (Purpose::Load, is_adopting) if is_adopting || is_paused || !care.gaps.is_empty() => {
+            (Purpose::Load | Purpose::Fetch, is_adopting) if is_adopting || is_paused || !care.gaps.is_empty() => {
                 return Err(Refusal::Unsure);
             }
             (_, true) => return Err(Refusal::Lacks),
-            (Purpose::Load | Purpose::Verify, _) => false,
+            (Purpose::Load | Purpose::Fetch | Purpose::Verify, _) => false,
             (Purpose::Fill, _) if fields.is_empty() && gaps.is_empty() => return Err(Refusal::Lacks),
             _ if is_paused => return Err(Refusal::Unsure),
             (Purpose::Unlogged, _) => care.doubt.is_some(),
@@ -123,6 +132,9 @@ fn answer(rest: &mut AtRest<'_>, id: Origin, request: &Request, offers: &[Offer<
             &floor,
             None,
         );
+    }
+    if request.purpose == Purpose::Fetch {
+        return provide(rest, header, offers);
     }
     let (mut builder, mut replies) = (SessionBuilder::new(header), Vec::new());
     let waiting = Waiting::load(rest.db, rest.schema)?;
@@ -157,6 +169,7 @@ fn answer(rest: &mut AtRest<'_>, id: Origin, request: &Request, offers: &[Offer<
             columns: columns.cloned().collect(),
             listed,
             is_unsure: *is_unsure,
+            is_partial: rest.memo.is_partial(rest.schema, *table),
             held: waiting.tables[*table]
                 .iter()
                 .filter_map(|(key, steps)| Some((key.clone(), Step::wait_of(steps)?)))
@@ -164,4 +177,33 @@ fn answer(rest: &mut AtRest<'_>, id: Origin, request: &Request, offers: &[Offer<
         });
     }
     Letter::Answer(replies).finish(rest, builder)
+}
+
+/// The rows that are asked for, with those of the offered tables that depend on them.
+fn provide(rest: &mut AtRest<'_>, header: Header, offers: &[Offer<'_>]) -> Result<Origin> {
+    let is_offered = |table: usize| offers.iter().any(|offer| offer.table == table);
+    let roots =
+        offers.iter().flat_map(|offer| offer.survey.keys.iter().map(|key| (offer.table, key.clone()))).collect_vec();
+    let ties = subset::ties_below(rest.db, rest.schema, &roots, &|link| is_offered(link.child))?;
+    let places: BTreeSet<_> =
+        ties.into_iter().filter(|tie| tie.is_followed).map(|tie| tie.child).chain(roots).collect();
+    let mut builder = SessionBuilder::new(header);
+    for Offer { table, fields, .. } in offers {
+        let keys = places.iter().filter(|place| place.0 == *table).map(|place| Ok(place.1.clone()));
+        builder.add_rows(
+            rest.db,
+            &rest.schema.tables[*table],
+            None,
+            &fields.iter().copied().sorted().collect_vec(),
+            keys,
+            rest.observer,
+        )?;
+    }
+    // A row that is not in its table may depend on any of them. The asker's filter takes out the rest.
+    let is_of_use = |held: &Held| {
+        let table = rest.schema.table_named(&held.table).filter(|table| is_offered(*table));
+        table.is_some_and(|table| held.step.action == Action::Insert || places.contains(&(table, held.key.clone())))
+    };
+    let held = Held::read_all(rest.db)?.into_iter().filter(is_of_use).collect();
+    Letter::Fetched(held).finish(rest, builder)
 }

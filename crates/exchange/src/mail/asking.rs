@@ -8,17 +8,19 @@ use hubcap_model::{Millis, Origin};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::TAKEN_FOR;
-use super::{Envelope, Refusal};
+use super::{Envelope, Refusal, TAKEN_FOR};
 use crate::hub::{Hub, Roster};
 use crate::mail::{Letter, Purpose, Request};
 use crate::memo::{Care, Memo, Stall};
 use crate::node::{Node, State};
 use crate::pack::{AtRest, SessionBuilder};
+use crate::subset::Crossings;
 use crate::{SyncReport, compare, snapshot, store, verify};
 
 /// A request that nobody has taken is made anew after this long, perhaps for another peer.
 const PATIENCE: Millis = 24 * 60 * 60 * 1000;
+
+const FETCHED_AT_ONCE: usize = 20_000;
 
 /// A request that this node has out.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -124,6 +126,33 @@ impl Node {
             let what = if purpose == Purpose::Load { "a snapshot" } else { "a comparison" };
             self.news.push(format!("asked for {what} of {} table(s)", tables.len()));
         }
+        self.ask_for_wanted_rows(report)
+    }
+
+    fn ask_for_wanted_rows(&mut self, report: &mut SyncReport) -> Result<()> {
+        let (tables, crossings) = (self.schema.subsets(), Crossings::load(&mut *self.db, &self.schema)?);
+        let is_under_way =
+            self.memo.fetched.is_some() || self.memo.inquiries.iter().any(|inquiry| inquiry.purpose == Purpose::Fetch);
+        let is_loading = tables.iter().any(|table| self.states[*table] != State::Live);
+        if is_under_way || is_loading || (crossings.wanted.is_empty() && crossings.asked.is_empty()) {
+            return Ok(());
+        }
+        let count = self.at_rest(report, |rest| {
+            let Crossings { leaving, mut wanted, mut asked } = Crossings::load(rest.db, rest.schema)?;
+            asked.extend(std::iter::from_fn(|| wanted.pop_first()).take(FETCHED_AT_ONCE.saturating_sub(asked.len())));
+            let mut request = compare::first_request(rest, Purpose::Fetch, &tables)?;
+            for (survey, table) in request.tables.iter_mut().zip(&tables) {
+                survey.keys = asked
+                    .iter()
+                    .filter(|(id, _)| *id == rest.schema.tables[*table].id)
+                    .map(|(_, key)| key.clone())
+                    .collect();
+            }
+            Inquiry::open(rest, request, &[None])?;
+            let count = asked.len();
+            Crossings { leaving, wanted, asked }.save(rest.db, rest.schema).map(|()| count)
+        })?;
+        self.news.push(format!("asked for {count} row(s) that have moved into its filter"));
         Ok(())
     }
 
@@ -188,7 +217,14 @@ impl Node {
                     snapshot::take_image(db, memo, &header, &image)
                 })?;
             }
-            Some((header, Letter::Answer(replies))) if inquiry.purpose != Purpose::Load => {
+            Some((header, Letter::Fetched(_))) if inquiry.purpose == Purpose::Fetch => {
+                self.memo.change(&mut *self.db, |memo| {
+                    close(memo, inquiry.letter);
+                    memo.fetched = Some(envelope.id);
+                })?;
+                self.news.push(format!("fetched {} row(s) from {}", header.rows(), header.node));
+            }
+            Some((header, Letter::Answer(replies))) if !matches!(inquiry.purpose, Purpose::Load | Purpose::Fetch) => {
                 let problems = self.at_rest(report, |rest| {
                     // The pack may just have found another gap.
                     if !rest.memo.inquiries.iter().any(|open| open.letter == inquiry.letter) {
@@ -227,7 +263,7 @@ impl Node {
             (Some(_), _) if inquiry.peer.is_some() => {
                 self.memo.change(&mut *self.db, |memo| close(memo, inquiry.letter))
             }
-            (Some(Refusal::Unsure), Purpose::Unlogged | Purpose::Fill) if !inquiry.insists => {
+            (Some(Refusal::Unsure), Purpose::Unlogged | Purpose::Fill | Purpose::Load) if !inquiry.insists => {
                 self.news.push("asked again, since no other node is sure either".to_owned());
                 self.at_rest(report, |rest| {
                     close(rest.memo, inquiry.letter);

@@ -59,7 +59,12 @@ impl Node {
                 self.memo.change(&mut *self.db, |memo| _ = memo.forwarded.insert(session.origin))?;
                 let (name, damaged) =
                     (self.name_of(session.origin), self.transfer(hub, true, &mut report.uploaded).replace(session)?);
-                report.problems.extend(damaged.iter().map(|damaged| damaged.describe(&name, false)));
+                report.problems.extend(
+                    damaged
+                        .iter()
+                        .filter(|damaged| !damaged.is_skipped_by(&self.identity))
+                        .map(|damaged| damaged.describe(&name, false)),
+                );
                 if damaged.is_empty() {
                     self.news.push(format!("replaced session {} of {name} on the hub", session.number));
                     hub.withdraw(std::iter::once(call.id))?;

@@ -27,6 +27,10 @@ pub enum Letter {
     Answer(Vec<Reply>),
     /// The letter's rows are whole tables.
     Image(Image),
+    /// The letter's rows are those that were asked for, and their dependants. Some of them are held there.
+    Fetched(Vec<Held>),
+    /// The result of a query: its columns, and the parts that each piece of its rows is in.
+    Result(Vec<String>, Vec<Range<u32>>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,6 +42,8 @@ pub enum Purpose {
     Fill,
     /// To get an image.
     Load,
+    /// To get rows that have moved into a filter.
+    Fetch,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -56,6 +62,8 @@ pub struct Survey {
     /// In the order in which they are hashed.
     pub fields: Vec<String>,
     pub digests: Vec<Digest>,
+    /// The rows to fetch.
+    pub keys: Vec<Key>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -66,6 +74,8 @@ pub struct Reply {
     pub columns: Vec<Column>,
     pub listed: Vec<Bounds>,
     pub is_unsure: bool,
+    /// The answerer is not meant to have all the rows.
+    pub is_partial: bool,
     /// The keys that have held steps there, each with what they wait for.
     pub held: Vec<(Key, WaitKind)>,
 }

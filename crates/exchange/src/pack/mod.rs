@@ -26,6 +26,7 @@ use crate::rows::{self, Pace};
 use crate::schema::Schema;
 use crate::shelf::{Shelf, Span};
 use crate::store::{self, Columns};
+use crate::subset::{self, Crossings};
 use crate::timeline::{Reader, Timeline, WholeHistory};
 use crate::truncation::{self, Moment};
 use crate::{Observer, SyncReport, Tally, logs};
@@ -45,6 +46,7 @@ struct Packing<'a> {
     clock_offset: Millis,
     builder: SessionBuilder,
     waiting: Waiting,
+    crossings: Crossings,
     found: Vec<Found>,
     reader: Reader,
     whole_history: WholeHistory,
@@ -134,6 +136,7 @@ impl Node {
                 clock_offset: self.identity.clock_offset,
                 builder: SessionBuilder::new(header),
                 waiting: Waiting::load(db, &schema)?,
+                crossings: Crossings::load(db, &schema)?,
                 found: Vec::new(),
                 reader: Reader::new(Shelf::Retained),
                 whole_history: WholeHistory::of(self.heads.seen()),
@@ -180,7 +183,12 @@ impl Packing<'_> {
         let (mut sorter, mut old_keys, mut entries, mut has_null_key) = (Sorter::default(), HashMap::new(), 0, false);
         let (mut occasion, mut has_gap) = (self.memo.care_for(replicated).announce.take(), false);
         self.observer.start("reading", 0);
-        let mut push = |key: Key, trail| {
+        let (keeps_local, mut has_strayed) = (replicated.only_receives() && !publish, false);
+        let mut push = |key: Key, mut trail: Trail| {
+            // Revivals travel all the same, since every node must agree on which rows there are.
+            if keeps_local && trail.is_a_change() {
+                (trail, has_strayed) = (Trail::default(), true);
+            }
             entries += 1;
             if entries % PROGRESS_STEP == 0 {
                 self.observer.advance(PROGRESS_STEP);
@@ -212,7 +220,10 @@ impl Packing<'_> {
             self.memo.doubt(replicated);
         }
         touched.iter().try_for_each(|key| push(key.clone(), Trail::default()))?;
-        if has_null_key {
+        if has_strayed {
+            self.memo.care_for(replicated).has_strayed = true;
+        }
+        if has_null_key && !keeps_local {
             self.report_null_keys(table)?;
         }
 
@@ -251,6 +262,7 @@ impl Packing<'_> {
                     }
                     changes.push(change);
                 }
+                self.note_leavers(table, &changes);
                 self.replace_truncated(table, &mut changes);
                 self.overrule_held(table, &mut changes)?;
                 self.stamp(table, &mut changes)?;
@@ -258,6 +270,20 @@ impl Packing<'_> {
                 self.observer.advance(count);
             }
         }
+    }
+
+    fn note_leavers(&mut self, table: usize, changes: &[Change]) {
+        let replicated = &self.schema.tables[table];
+        let has_left = |change: &&Change| {
+            let value = |position: usize| match position.checked_sub(change.key.len()) {
+                Some(field) => change.cell(field).map(|cell| cell.value.clone()),
+                None => Some(change.key[position].clone()),
+            };
+            change.op != Op::Delete && subset::fails_filter(replicated, value)
+        };
+        self.crossings
+            .leaving
+            .extend(changes.iter().filter(has_left).map(|change| (replicated.id, change.key.clone())));
     }
 
     /// After a TRUNCATE that the log missed, the others may still have a row under an inserted key.
@@ -322,6 +348,7 @@ impl Packing<'_> {
         let (db, mut builder) = (self.db, self.builder);
         conflicts::record(db, self.heads, self.now, self.found)?;
         self.waiting.save(db, self.schema, self.heads, self.now)?;
+        self.crossings.save(db, self.schema)?;
         let notes = conflicts::take_notes(db)?;
         if !notes.is_empty() {
             builder.header.notes = builder.attach(db, &codec::pack(&notes)?)?;

@@ -30,6 +30,9 @@ pub fn publish(
     let (known, first): (Vec<_>, Vec<_>) =
         std::mem::take(&mut care.new_fields).into_iter().unique().partition(is_known);
     care.gaps.extend(known);
+    if table.only_receives() {
+        return Ok(());
+    }
     let fields = first.iter().filter_map(|name| table.field_named(name)).collect_vec();
     rows::for_each_filled(db, table, &fields, |key, filled| {
         // A counter's first value is no difference, and must not add to another node's.

@@ -1,6 +1,6 @@
 //! Tells apart the rows that share one key.
 
-use hubcap_model::SessionId;
+use hubcap_model::{Origin, SessionId};
 use itertools::Itertools;
 
 use super::Version;
@@ -79,17 +79,30 @@ impl<'a> KeyHistory<'a> {
         }
     }
 
-    /// An author who names no birth knew at most one living row. If it knew none, it means the last to go.
+    /// An author who names no birth had at most one living row: its own, if it has passed over others' rows with the
+    /// key. If it knew none, it means the last to go.
     fn row_known_to(&self, session: &Header) -> RowId {
-        let mut gone = Vec::new();
+        let (mut gone, mut latest) = (Vec::new(), None);
         for &at in self.presences.iter().rev().filter(|at| session.has_seen(self.versions[**at].session.id)) {
             if self.versions[at].change.op == Op::Delete {
                 gone.push(self.rows[at]);
             } else if !gone.contains(&self.rows[at]) {
-                return self.rows[at];
+                if self.versions[at].session.id.origin == session.id.origin {
+                    return self.rows[at];
+                }
+                latest = latest.or(Some(self.rows[at]));
             }
         }
-        gone.first().copied().unwrap_or(RowId::OLDEST)
+        latest.or(gone.first().copied()).unwrap_or(RowId::OLDEST)
+    }
+
+    /// The row that `origin` has inserted, if it lives.
+    pub fn living_row_of(&self, origin: Origin) -> Option<RowId> {
+        let is_born_there =
+            |at: &usize| self.versions[*at].session.id.origin == origin && self.versions[*at].change.op == Op::Insert;
+        self.living(false)
+            .into_iter()
+            .find(|row| self.presences.iter().any(|at| self.rows[*at] == *row && is_born_there(at)))
     }
 
     /// A session by which other nodes will know `row`.

@@ -122,6 +122,14 @@ impl Link {
         })
     }
 
+    /// Sends `words` even though the server has stopped answering.
+    pub fn interrupt(&mut self, words: &[u32]) {
+        self.queued.clear();
+        self.is_broken = false;
+        let _ = self.put(words).flush();
+        self.is_broken = true;
+    }
+
     fn guarded(&mut self, work: impl FnOnce(&mut Self) -> io::Result<()>) -> Result<()> {
         let done = if self.is_broken { Err(IoKind::NotConnected.into()) } else { work(self) };
         self.is_broken = done.is_err();

@@ -56,6 +56,24 @@ pub fn fields(description: &[u8]) -> Result<Vec<Field>> {
     numbers.chunks_exact(4).map(field).collect()
 }
 
+/// What is asked of a user's statement: its kind, the number of its parameters, and each column's name.
+pub const OUTLINE: [u8; 8] = [21, 5, 7, 8, 4, 7, 19, 8];
+
+pub struct Outline {
+    pub is_query: bool,
+    pub parameters: usize,
+    pub columns: Vec<String>,
+}
+
+pub fn outline(description: &[u8]) -> Outline {
+    let first = |wanted| {
+        link::items(description, &[4, 5, 8]).find(|(tag, _)| *tag == wanted).map_or(0, |(_, bytes)| link::number(bytes))
+    };
+    let names = link::items(description, &[4, 5, 8]).filter(|(tag, _)| *tag == 19);
+    let columns = names.map(|(_, name)| hubcap_capture::sql::swap_case(&String::from_utf8_lossy(name))).collect();
+    Outline { is_query: first(21) == 1, parameters: first(7).try_into().unwrap_or(0), columns }
+}
+
 fn describe(types: impl ExactSizeIterator<Item = Field>) -> Vec<u8> {
     let mut blr = [&[5, 2, 4, 0], &(types.len() * 2).to_le_bytes()[..2]].concat();
     for field in types {

@@ -47,6 +47,7 @@ mod op {
     pub const DUMMY: u32 = 71;
     pub const EXECUTE_FOR_ROW: u32 = 76;
     pub const ROW: u32 = 78;
+    pub const CANCEL: u32 = 91;
     pub const CONTINUE_LOGIN: u32 = 92;
     pub const ACCEPT_WITH_DATA: u32 = 94;
     pub const ENCRYPT: u32 = 96;
@@ -295,6 +296,19 @@ impl Connection {
             Ok(())
         })?;
         Ok(rows)
+    }
+
+    /// The server has no time limit of its own, so it is told to stop once it has been silent that long.
+    pub fn read_only(&mut self, query: &crate::ReadOnly<'_>, sink: RowSink<'_>) -> Result<Vec<String>> {
+        const RAISE: u32 = 3;
+        self.begin(&[tpb::SNAPSHOT, tpb::READ_ONLY])?;
+        self.link.put(&[op::PREPARE, self.idle, self.spare, 3]).put_sized(query.sql.as_bytes());
+        let outline = message::outline(&self.link.put_sized(&message::OUTLINE).put(&[1 << 18]).answer()?.data);
+        query.check(outline.parameters, outline.is_query)?;
+        self.link.set_timeout(query.limit)?;
+        let arguments: Vec<Value> = query.arguments.iter().map(|text| text.as_str().into()).collect();
+        let selected = self.select(query.sql, &arguments.iter().collect::<Vec<_>>(), sink);
+        selected.inspect_err(|_| self.link.interrupt(&[op::CANCEL, RAISE])).map(|()| outline.columns)
     }
 
     /// In a transaction of its own, since what one sees of the `MON$` tables is fixed at its first look.

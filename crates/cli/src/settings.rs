@@ -1,0 +1,123 @@
+//! `hubcap.toml`. Its keys become flags, so that they are checked as flags are, and those that were typed win.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::parser::ValueSource;
+use clap::{Arg, ArgAction, Command};
+use itertools::Itertools;
+use toml::{Table, Value};
+
+const FILE_NAME: &str = "hubcap.toml";
+/// These mean something else to each command, so at the top of the file they are `install`'s.
+const INSTALLS_OWN: [&str; 2] = ["node", "all"];
+
+/// Adds the file's flags to `typed`. Also returns the file, if there is one.
+pub fn complete(program: &Command, mut typed: Vec<OsString>) -> Result<(Vec<OsString>, Option<PathBuf>)> {
+    let lenient = program.clone().ignore_errors(true).try_get_matches_from(&typed).ok();
+    let Some((name, given)) = lenient.as_ref().and_then(|matches| matches.subcommand()) else {
+        return Ok((typed, None));
+    };
+    let named =
+        lenient.iter().chain([given]).find_map(|matches| matches.try_get_one::<PathBuf>("config").ok().flatten());
+    let usual =
+        [Some(PathBuf::from(FILE_NAME)), dirs::config_dir().map(|folder| folder.join("hubcap").join(FILE_NAME))];
+    let Some(path) = named.cloned().or_else(|| usual.into_iter().flatten().find(|path| path.exists())) else {
+        return Ok((typed, None));
+    };
+    let (path, command) =
+        (std::path::absolute(path)?, program.find_subcommand(name).context("there is no such command")?);
+    let read = || {
+        let is_given = |arg: &Arg| given.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine);
+        let conflicts = |a: &Arg, b: &Arg| command.get_arg_conflicts_with(a).contains(&b);
+        let mut flags = Vec::new();
+        for (arg, value) in settings_for(program, command, &read_table(&path)?)? {
+            if !command
+                .get_arguments()
+                .filter(|other| is_given(other))
+                .any(|other| other == arg || conflicts(arg, other) || conflicts(other, arg))
+            {
+                flags.extend(as_flags(arg, &value, path.parent().unwrap_or(&path))?);
+            }
+        }
+        anyhow::Ok(flags)
+    };
+    let flags = read().with_context(|| path.display().to_string())?;
+    let after_name =
+        (1..typed.len()).find(|at| typed[*at] == name && typed[at - 1] != "--config").map_or(typed.len(), |at| at + 1);
+    typed.splice(after_name..after_name, flags);
+    Ok((typed, Some(path)))
+}
+
+fn read_table(path: &Path) -> Result<Table> {
+    let bytes = std::fs::read(path)?;
+    let (text, _, has_errors) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!has_errors, "it is not in UTF-8; save it as that");
+    text.parse()
+        .map_err(|error| anyhow::anyhow!("{error}Text goes in quotes, and a path with backslashes in single quotes."))
+}
+
+fn plain(key: &str) -> String {
+    key.trim().trim_start_matches('-').to_lowercase().replace('_', "-")
+}
+
+fn flag<'a>(command: &'a Command, key: &str) -> Option<&'a Arg> {
+    command.get_arguments().find(|arg| arg.get_long() == Some(&plain(key)))
+}
+
+/// Checks the whole file, and returns what is for `command`. Its section goes before the top of the file.
+fn settings_for<'a>(program: &'a Command, command: &'a Command, file: &Table) -> Result<Vec<(&'a Arg, Value)>> {
+    let (mut own, mut common) = (Vec::new(), Vec::new());
+    for (key, value) in file {
+        let Value::Table(section) = value else {
+            ensure!(
+                program.get_subcommands().any(|known| flag(known, key).is_some()),
+                "unknown key {key}; a key is the name of a flag, without its dashes"
+            );
+            let is_for_it = command.get_name() == "install" || !INSTALLS_OWN.contains(&plain(key).as_str());
+            common.extend(flag(command, key).filter(|_| is_for_it).map(|arg| (arg, value.clone())));
+            continue;
+        };
+        let meant = program
+            .find_subcommand(plain(key))
+            .with_context(|| format!("unknown section [{key}]; a section is named after a command"))?;
+        for (key, value) in section {
+            let arg = flag(meant, key)
+                .with_context(|| format!("unknown key {key} in [{meant}]; `hubcap {meant} --help` lists its flags"))?;
+            own.extend((meant.get_name() == command.get_name()).then(|| (arg, value.clone())));
+        }
+    }
+    if let Some((arg, _)) =
+        [&own, &common].into_iter().find_map(|settings| settings.iter().duplicates_by(|(arg, _)| arg.get_id()).next())
+    {
+        bail!("{} is set twice, in two spellings; delete one", arg.get_long().unwrap_or_default());
+    }
+    Ok(own.into_iter().chain(common).unique_by(|(arg, _)| arg.get_id()).collect())
+}
+
+/// A path starts from the file's `folder`, since a scheduler starts in another.
+fn as_flags(arg: &Arg, value: &Value, folder: &Path) -> Result<Vec<OsString>> {
+    let name = arg.get_long().unwrap_or_default();
+    let text = match (value, arg.get_action()) {
+        (Value::Boolean(is_set), ArgAction::SetTrue) => {
+            return Ok(is_set.then(|| format!("--{name}").into()).into_iter().collect());
+        }
+        (_, ArgAction::SetTrue) => bail!("{name} is true or false, without quotes"),
+        (Value::Array(values), ArgAction::Append) => {
+            return values.iter().map(|value| as_flags(arg, value, folder)).flatten_ok().collect();
+        }
+        (Value::String(text), _) => text.trim().to_owned(),
+        (Value::Integer(number), _) => number.to_string(),
+        _ => bail!("{name} takes one value, in quotes"),
+    };
+    ensure!(
+        !text.contains(char::is_control),
+        "a backslash in {name} was taken for an escape; put the value in single quotes"
+    );
+    let is_path = arg.get_value_parser().type_id() == clap::value_parser!(PathBuf).type_id()
+        || (["hub", "against"].contains(&name) && (Path::new(&text).is_absolute() || !text.contains(':')));
+    let mut flag = OsString::from(format!("--{name}="));
+    flag.push(if is_path { folder.join(text) } else { text.into() });
+    Ok(vec![flag])
+}

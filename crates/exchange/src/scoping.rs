@@ -1,0 +1,184 @@
+//! Tables that go only one way, or of which a node has only part: what it downloads of them, what it can vouch for, and
+//! when they must be loaded anew.
+
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
+
+use anyhow::Result;
+use hubcap_capture::{Direction, Replicated, Scope};
+use hubcap_engine::Transaction;
+use hubcap_model::Origin;
+use hubcap_session::{Header, Occasion, SessionKind, TableChanges};
+use itertools::Itertools;
+
+use crate::hub::{Hub, Member, Roster};
+use crate::memo::Memo;
+use crate::node::{Identity, Node, State};
+use crate::published::Published;
+use crate::schema::Schema;
+use crate::shelf::{self, Shelf, Span};
+use crate::timeline::Timeline;
+use crate::{Existing, SyncReport, rows, standing};
+
+/// The parts of other nodes' sessions that a node has a use for.
+pub struct Wants {
+    schema: Rc<Schema>,
+    /// By table: it is live, and only sends.
+    is_deaf: Vec<bool>,
+    kin: Kin,
+}
+
+/// A node that was restored must get its own sessions back, whichever way its tables go.
+pub struct Kin {
+    name: String,
+    lost: Option<Origin>,
+}
+
+impl Kin {
+    pub fn of(identity: &Identity, memo: &Memo) -> Self {
+        Self { name: identity.name.clone(), lost: memo.recovery.as_ref().map(|recovery| recovery.lost.origin) }
+    }
+
+    pub fn wrote(&self, session: &Header) -> bool {
+        session.kind == SessionKind::Letter || session.node == self.name || Some(session.id.origin) == self.lost
+    }
+}
+
+impl Wants {
+    pub fn of(schema: &Rc<Schema>, states: &[State], identity: &Identity, memo: &Memo) -> Self {
+        let is_deaf =
+            schema.tables.iter().zip(states).map(|(table, state)| table.only_sends() && *state != State::Adopt);
+        Self { schema: Rc::clone(schema), is_deaf: is_deaf.collect(), kin: Kin::of(identity, memo) }
+    }
+
+    /// The numbers of the parts of `session` that need not be downloaded.
+    pub fn spared(&self, session: &Header) -> HashSet<u32> {
+        let is_spared = |changes: &&TableChanges| match self.schema.table_named(&changes.layout.table) {
+            Some(table) => self.is_deaf[table],
+            // The node is about to create a table that is added for all.
+            None => changes.definition.as_ref().is_none_or(|definition| definition.occasion != Occasion::Added),
+        };
+        let spared = session.tables.iter().filter(|_| !self.kin.wrote(session)).filter(is_spared);
+        spared.flat_map(|changes| &changes.blobs).flat_map(|blob| blob.parts.clone()).collect()
+    }
+}
+
+/// The tables whose rows are no longer the right ones, given the scopes that they had `before`, by capture id.
+pub fn outdated(
+    schema: &Schema,
+    before: &HashMap<u32, Scope>,
+    memo: &Memo,
+    existing: Option<Existing>,
+) -> Vec<(usize, Existing)> {
+    let old = |table: &Replicated| before.get(&table.id).cloned().unwrap_or_default();
+    let refiltered = schema.depths_below(|table| old(table).filter != table.plan.scope.filter);
+    let outdated = schema.tables.iter().enumerate().filter_map(|(at, table)| {
+        let care = memo.care_of(table);
+        if care.has_strayed && !table.only_receives() {
+            // Nobody else has what was done here, so the user chooses.
+            Some((at, existing.unwrap_or_default()))
+        } else {
+            let hears_again = old(table).direction == Direction::Send && !table.only_sends() && care.is_incomplete;
+            let is_mended = care.has_strayed && existing == Some(Existing::Replace);
+            (refiltered[at].is_some() || hears_again || is_mended).then_some((at, Existing::Replace))
+        }
+    });
+    outdated.collect()
+}
+
+impl Memo {
+    /// Whether this node is meant to lack rows of `table` that others have.
+    pub fn is_partial(&self, schema: &Schema, table: usize) -> bool {
+        schema.is_subset(table) || self.care.get(&schema.tables[table].id).is_some_and(|care| care.is_incomplete)
+    }
+}
+
+impl Node {
+    /// Comes before the download.
+    pub(crate) fn follow_scopes(&mut self) -> Result<()> {
+        let schema = Rc::clone(&self.schema);
+        for (at, table) in schema.tables.iter().enumerate() {
+            let care = self.memo.care_of(table);
+            if self.states[at] == State::Adopt
+                && table.only_sends()
+                && care.is_incomplete
+                && rows::is_empty(&mut *self.db, &table.table)?
+            {
+                State::Live.store(&mut *self.db, table)?;
+                self.states[at] = State::Live;
+            } else if self.states[at] == State::Live
+                && self.identity.is_replica
+                && care.doubt.is_some()
+                && table.plan.paused_until.is_none()
+            {
+                // Whatever got past a replica's triggers is wrong.
+                self.memo.amend(&mut *self.db, Transaction::Write, |db, memo| {
+                    standing::adopt_again(db, &schema, memo, &[at], Existing::Replace)
+                })?;
+                self.news.push(format!("{} may have been changed here, so it is loaded anew", table.name()));
+                return self.reload().and_then(|()| self.follow_scopes());
+            }
+        }
+        Ok(())
+    }
+
+    /// Those of `tables` of which blobs were skipped, while this node did not receive them.
+    pub(crate) fn lacking_blobs(&mut self, mut tables: Vec<usize>) -> Result<Vec<usize>> {
+        if tables.is_empty() {
+            return Ok(tables);
+        }
+        let (db, heads) = (&mut *self.db, self.heads.seen());
+        let mut sessions = Shelf::Retained.headers(db, &Span::headers_between(&self.memo.floor, &heads))?;
+        sessions.extend(shelf::unapplied(db, &heads)?.into_iter().map(|sealed| sealed.header));
+        let timelines = Timeline::of_each(&self.schema, &sessions)?;
+        let is_retained: Vec<_> = tables.iter().map(|table| timelines[*table].is_retained(db)).try_collect()?;
+        let mut is_retained = is_retained.into_iter();
+        tables.retain(|_| is_retained.next() == Some(false));
+        Ok(tables)
+    }
+
+    /// Downloads those blobs, for the tables that are to be loaded now.
+    pub(crate) fn backfill(&mut self, hub: &mut Hub, roster: &Roster, report: &mut SyncReport) -> Result<()> {
+        if self.lacking_blobs(self.tables_in(State::Adopt))?.is_empty() {
+            return Ok(());
+        }
+        self.drop_history(&roster.floor())?;
+        let damaged = self.transfer(hub, false, &mut report.downloaded).run(&mut roster.floor(), &roster.heads())?;
+        self.note_damage(&damaged, roster, report);
+        self.catch_up(report)
+    }
+
+    /// In lower case, the network's tables of which this node does not have every row.
+    pub(crate) fn tables_lacked(&mut self) -> Result<Vec<String>> {
+        let is_whole =
+            |name: &&str| self.schema.table_named(name).is_some_and(|table| !self.memo.is_partial(&self.schema, table));
+        Ok(Published::read(&mut *self.db)?.names().filter(|name| !is_whole(name)).map(str::to_lowercase).collect())
+    }
+
+    /// A row may leave this node only while another keeps it.
+    pub(crate) fn find_keeper(&mut self, hub: &mut Hub, roster: &Roster, afresh: bool) -> Result<()> {
+        let (subsets, ours) = (self.schema.subsets(), self.identity.origin);
+        if subsets.is_empty() || (!afresh && roster.peers(ours).any(|peer| Some(peer.origin) == self.memo.keeper)) {
+            return Ok(());
+        }
+        let (reports, roster) = (hub.reports()?, hub.roster(ours)?);
+        let keeps = |peer: &&Member| {
+            let details = reports
+                .get(&peer.origin)
+                .filter(|report| !report.is_loading)
+                .and_then(|report| report.details(&self.identity.keys));
+            details.is_some_and(|details| {
+                subsets.iter().all(|table| !details.lacked.contains(&self.schema.tables[*table].name().to_lowercase()))
+            })
+        };
+        let keeper = roster.peers(ours).filter(keeps).max_by_key(|peer| peer.last_contact).map(|peer| peer.origin);
+        self.memo.change(&mut *self.db, |memo| memo.keeper = keeper)
+    }
+
+    /// A session that is not on the hub may yet be packed anew, from the rows.
+    pub(crate) fn may_evict(&self) -> bool {
+        self.memo.keeper.is_some()
+            && self.memo.recovery.is_none()
+            && self.delivered == Some(self.heads.last_of(self.identity.origin))
+    }
+}
