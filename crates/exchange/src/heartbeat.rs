@@ -83,6 +83,11 @@ impl Vitals {
 }
 
 impl Report {
+    fn from_row(row: &Row) -> Result<(Origin, Self)> {
+        let last_error = row[4].as_int().zip(row.bytes(3).ok().map(<[u8]>::to_vec));
+        Ok((row.origin(0)?, Self { began_at: row.int(2)?, last_error, ..codec::from_bytes(row.bytes(1)?)? }))
+    }
+
     /// `None` without the key.
     pub fn details(&self, keys: &Keys) -> Option<Details> {
         if self.details.is_empty() {
@@ -100,11 +105,12 @@ impl Report {
 
 impl Hub {
     pub fn reports(&mut self) -> Result<HashMap<Origin, Report>> {
-        let report = |row: &Row| {
-            let last_error = row[4].as_int().zip(row.bytes(3).ok().map(<[u8]>::to_vec));
-            Ok((row.origin(0)?, Report { began_at: row.int(2)?, last_error, ..codec::from_bytes(row.bytes(1)?)? }))
-        };
-        self.db.query(hub::SQL.get("reports"), &[])?.iter().map(report).collect()
+        self.db.query(hub::SQL.get("reports"), &[])?.iter().map(Report::from_row).collect()
+    }
+
+    pub fn report_of(&mut self, origin: Origin) -> Result<Option<(Origin, Report)>> {
+        let sql = format!("{} AND origin = ?", hub::SQL.get("reports"));
+        self.db.query(&sql, &[origin.into()])?.first().map(Report::from_row).transpose()
     }
 
     /// Each node's past hours, with when it had last caught up at the end of each.

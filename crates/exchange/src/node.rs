@@ -44,8 +44,8 @@ pub struct Node {
     pub(crate) mailed: Tally,
     pub(crate) damaged: Vec<SessionId>,
     pub(crate) turn: Turn,
-    /// The last of this node's sessions that this run has seen on the hub.
-    pub(crate) delivered: Option<u32>,
+    /// What this run has heard that the keeper has applied; see `scoping`.
+    pub(crate) kept: Option<Seen>,
     pub(crate) allowance: Allowance,
     pub(crate) observer: Rc<dyn Observer>,
 }
@@ -299,7 +299,7 @@ impl Node {
             stored_plans: HashMap::new(),
             news: Vec::new(),
             turn: Turn::begin(),
-            delivered: None,
+            kept: None,
             allowance: Allowance::default(),
             mailed: Tally::default(),
             damaged: Vec::new(),

@@ -106,7 +106,7 @@ impl Node {
         if floor != roster.floor() || hub.has_outdated_seal(&self.identity.keys)? {
             hub.raise_floor(&floor, &roster, &Published::read(&mut *self.db)?, &self.identity.keys)?;
         }
-        self.find_keeper(hub, &roster, true)?;
+
         let mut everywhere = roster.heads();
         progress.iter().for_each(|(seen, _)| everywhere.intersect(seen));
         self.prune_archive(&everywhere, retention.files)?;

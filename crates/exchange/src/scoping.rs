@@ -7,16 +7,18 @@ use std::rc::Rc;
 use anyhow::Result;
 use hubcap_capture::{Direction, Replicated, Scope};
 use hubcap_engine::Transaction;
-use hubcap_model::Origin;
+use hubcap_model::{Origin, Seen, SessionId};
 use hubcap_session::{Header, Occasion, SessionKind, TableChanges};
 use itertools::Itertools;
 
+use crate::heartbeat::{Details, HOUR, Report};
 use crate::hub::{Hub, Member, Roster};
 use crate::memo::Memo;
 use crate::node::{Identity, Node, State};
 use crate::published::Published;
 use crate::schema::Schema;
 use crate::shelf::{self, Shelf, Span};
+use crate::subset::Crossings;
 use crate::timeline::Timeline;
 use crate::{Existing, SyncReport, rows, standing};
 
@@ -155,30 +157,41 @@ impl Node {
         Ok(Published::read(&mut *self.db)?.names().filter(|name| !is_whole(name)).map(str::to_lowercase).collect())
     }
 
-    /// A row may leave this node only while another keeps it.
-    pub(crate) fn find_keeper(&mut self, hub: &mut Hub, roster: &Roster, afresh: bool) -> Result<()> {
+    /// Rows may leave this node only for a *keeper*, a peer that has all of them. Follows the download.
+    pub(crate) fn consult_keeper(&mut self, hub: &mut Hub, roster: &Roster) -> Result<()> {
         let (subsets, ours) = (self.schema.subsets(), self.identity.origin);
-        if subsets.is_empty() || (!afresh && roster.peers(ours).any(|peer| Some(peer.origin) == self.memo.keeper)) {
+        let is_idle = self.heads.seen().covers(&roster.heads()) && !self.states.contains(&State::Adopt);
+        if subsets.is_empty() || (is_idle && Crossings::load(&mut *self.db, &self.schema)? == Crossings::default()) {
             return Ok(());
         }
-        let (reports, roster) = (hub.reports()?, hub.roster(ours)?);
-        let keeps = |peer: &&Member| {
-            let details = reports
-                .get(&peer.origin)
-                .filter(|report| !report.is_loading)
-                .and_then(|report| report.details(&self.identity.keys));
-            details.is_some_and(|details| {
-                subsets.iter().all(|table| !details.lacked.contains(&self.schema.tables[*table].name().to_lowercase()))
-            })
+        let keeps = |(origin, report): &(Origin, Report)| {
+            let lacks = |details: Details| {
+                subsets.iter().any(|table| details.lacked.contains(&self.schema.tables[*table].name().to_lowercase()))
+            };
+            roster.peers(ours).any(|peer| peer.origin == *origin)
+                && !report.is_loading
+                && !report.details(&self.identity.keys).is_none_or(lacks)
         };
-        let keeper = roster.peers(ours).filter(keeps).max_by_key(|peer| peer.last_contact).map(|peer| peer.origin);
-        self.memo.change(&mut *self.db, |memo| memo.keeper = keeper)
+        // Reading every report is costly in a large network, so the last keeper serves as long as it keeps syncing.
+        let known = self.memo.keeper.map(|keeper| hub.report_of(keeper)).transpose()?.flatten();
+        let keeper = match known.filter(keeps).filter(|(_, report)| roster.now - report.began_at < HOUR) {
+            None => hub.reports()?.into_iter().filter(keeps).max_by_key(|(_, report)| report.began_at),
+            known => known,
+        };
+        self.memo.change(&mut *self.db, |memo| memo.keeper = keeper.as_ref().map(|(origin, _)| *origin))?;
+        self.kept = keeper.map(|(_, report)| report.seen);
+        Ok(())
     }
 
-    /// A session that is not on the hub may yet be packed anew, from the rows.
-    pub(crate) fn may_evict(&self) -> bool {
-        self.memo.keeper.is_some()
-            && self.memo.recovery.is_none()
-            && self.delivered == Some(self.heads.last_of(self.identity.origin))
+    /// If rows may leave once this node has `heads`: its sessions that the keeper has yet to apply. Their rows must stay
+    /// until then, since a delete may yet meet them that only this node could take back.
+    pub(crate) fn unkept_sessions(&mut self, heads: &Seen) -> Result<Option<Vec<Rc<Header>>>> {
+        let Some(kept) = self.kept.as_ref().filter(|kept| heads.covers(kept) && self.memo.recovery.is_none()) else {
+            return Ok(None);
+        };
+        let kin = |member: &&Member| member.origin == self.identity.origin || member.name == self.identity.name;
+        let ours = self.memo.members.iter().filter(kin).map(|member| member.origin).chain([self.identity.origin]);
+        let ours = ours.map(|origin| SessionId { origin, number: heads.last_of(origin) }).collect();
+        Shelf::Retained.headers(&mut *self.db, &Span::headers_between(kept, &ours)).map(Some)
     }
 }

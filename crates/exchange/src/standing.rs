@@ -211,7 +211,7 @@ pub fn adopt_again(
         let replicated = &schema.tables[table];
         let care = memo.care_for(replicated);
         *care = Care { existing, is_incomplete: care.is_incomplete && replicated.only_sends(), ..Care::default() };
-        memo.keeper = None;
+
         waiting.tables[table].clear();
         State::Adopt.store(db, replicated)?;
         truncation::forget(db, replicated)?;

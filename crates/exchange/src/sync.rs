@@ -264,7 +264,7 @@ impl Node {
         let (mut had, on_hub) = (self.heads.seen(), roster.heads());
         let damaged = self.transfer(hub, false, &mut report.downloaded).run(&mut had, &on_hub)?;
         self.note_damage(&damaged, &roster, report);
-        self.find_keeper(hub, &roster, false)?;
+        self.consult_keeper(hub, &roster)?;
         if self.settle_longer_lines(hub, &mut roster)? {
             return self.exchange(hub, began, report);
         }
@@ -304,7 +304,7 @@ impl Node {
         let here = here.collect();
         let mut damaged = self.transfer(hub, true, &mut report.uploaded).run(&mut on_hub, &here)?;
         damaged.retain(|damaged| !damaged.is_skipped_by(&self.identity));
-        self.delivered = Some(on_hub.last_of(self.identity.origin));
+
         report
             .problems
             .extend(damaged.iter().map(|damaged| damaged.describe(&self.name_of(damaged.session.origin), false)));

@@ -210,7 +210,13 @@ fn simulated_filtered_shops_have_exactly_their_rows(_: &mut Net) {
                 }
             }
             if std::env::var_os("HUBCAP_TRACE").is_some() {
-                println!("{}: {} | {} | {}", node.name, node.rows("SELECT * FROM sale"), node.rows("SELECT id, sale FROM line"), trace.trim());
+                println!(
+                    "{}: {} | {} | {}",
+                    node.name,
+                    node.rows("SELECT * FROM sale"),
+                    node.rows("SELECT id, sale FROM line"),
+                    trace.trim()
+                );
             }
         }
         for (node, code) in nodes.iter().zip(settle(&nodes.iter().collect_vec())) {

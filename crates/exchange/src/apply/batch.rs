@@ -64,6 +64,7 @@ pub(super) struct Batch {
     poisoned: HashMap<(usize, Key), String>,
     pub new_conflicts: usize,
     has_entries: bool,
+    evicted: usize,
     fetched: Option<HashSet<Place>>,
     is_adoption: bool,
     /// What it is called if it goes in slices, and whether one has been committed.
@@ -151,7 +152,7 @@ impl Node {
         }
         let counts = self.counts()?;
         let mut rest = ready.as_slice();
-        let has_leavers = self.may_evict() && !Crossings::load(&mut *self.db, &self.schema)?.leaving.is_empty();
+        let has_leavers = self.kept.is_some() && !Crossings::load(&mut *self.db, &self.schema)?.leaving.is_empty();
         if !ready.is_empty() || counts.held + counts.busy > 0 || has_leavers {
             self.observer.start("applying", ready.iter().map(|sealed| sealed.header.rows()).sum());
             loop {
@@ -211,6 +212,7 @@ impl Node {
                 poisoned: poisoned.clone(),
                 new_conflicts: 0,
                 has_entries: false,
+                evicted: 0,
                 fetched: None,
                 is_adoption: matches!(work, Work::Adoption(_)),
                 sliced: self.slice_name(work),
@@ -242,6 +244,9 @@ impl Node {
             adoption.tables.iter().for_each(|table| self.states[*table] = State::Live);
         }
         applied.new_conflicts += batch.new_conflicts;
+        self.news.extend(
+            (batch.evicted > 0).then(|| format!("took out {} row(s) that have left its filter", batch.evicted)),
+        );
         self.observer.reached("apply.after_commit")?;
         // A revival must be a session before anything else is merged with its row.
         if batch.has_entries || batch.sliced.is_some() || matches!(work, Work::Adoption(_)) {
@@ -354,7 +359,10 @@ impl Node {
     }
 
     pub(super) fn pass(&mut self, pass: Pass, batch: &mut Batch) -> Result<()> {
-        let may_evict = self.may_evict();
+        let unkept = self
+            .unkept_sessions(&batch.heads.seen())?
+            .map(|sessions| Timeline::of_each(&self.schema, &sessions))
+            .transpose()?;
         let (schema, next_session, db) = (&*self.schema, self.next_session(), &mut *self.db);
         let nearby =
             pass.applied.as_ref().map_or(Ok(Vec::new()), |applied| nearby_sessions(db, &pass.sessions, applied))?;
@@ -398,7 +406,8 @@ impl Node {
             older_sessions: HashMap::new(),
             is_copy: (0..schema.tables.len()).map(|table| pass.copies.contains(&table)).collect(),
             is_sifted: is_sifted.collect(),
-            may_evict,
+            unkept: unkept.as_deref(),
+            evicted: 0,
             is_following: !batch.is_adoption,
             fetched: batch.fetched.as_mut(),
             pending,
@@ -416,7 +425,8 @@ impl Node {
             ledger,
         };
         applying.run()?;
-        let Applying { ledger, new_conflicts: stored_early, slicing, .. } = applying;
+        let Applying { ledger, new_conflicts: stored_early, slicing, evicted, .. } = applying;
+        batch.evicted += evicted;
         if let Some(slicing) = slicing {
             batch.has_slices |= slicing.has_committed;
             Slot::Purge.clear(db)?;

@@ -77,7 +77,9 @@ struct Applying<'a> {
     is_copy: Vec<bool>,
     /// Not all of the table's rows belong here.
     is_sifted: Vec<bool>,
-    may_evict: bool,
+    /// If rows may leave: this node's changes that no keeper has yet.
+    unkept: Option<&'a [Timeline]>,
+    evicted: usize,
     /// The tables follow sessions, and are not being loaded.
     is_following: bool,
     /// The rows that have come from a peer, if that is what is being written.
@@ -145,9 +147,7 @@ impl Applying<'_> {
         }
         self.make_purge()?;
         self.settle()?;
-        if self.may_evict {
-            self.evict()?;
-        }
+        self.evict()?;
         self.untie_unique_values()?;
         self.post_documents()
     }

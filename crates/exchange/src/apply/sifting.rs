@@ -13,7 +13,7 @@ use crate::held::{Action, Step};
 use crate::rows::Rows;
 use crate::store::Savepoint;
 use crate::subset::{self, Candidates, Place};
-use crate::timeline::Recorded;
+use crate::timeline::{Recorded, Timeline};
 
 /// Rows leave in groups of this many, with their dependants.
 const EVICTED_AT_ONCE: usize = 5000;
@@ -112,6 +112,7 @@ impl Applying<'_> {
 
     /// Deletes, here alone, the rows that have left. One that cannot go with all its dependants stays for a later try.
     pub(super) fn evict(&mut self) -> Result<()> {
+        let Some(unkept) = self.unkept else { return Ok(()) };
         let leaving = std::mem::take(&mut self.ledger.crossings.leaving).into_iter();
         let by_table = leaving.filter_map(|(id, key)| Some((self.schema.table_with_id(id)?, key))).into_group_map();
         for (table, keys) in
@@ -134,7 +135,7 @@ impl Applying<'_> {
                     .map(|at| (table, keys[at].clone()))
                     .collect_vec();
                 let staying = self
-                    .take_out(&roots)?
+                    .take_out(&roots, unkept)?
                     .into_iter()
                     .map(|(_, key)| key)
                     .chain(busy.into_iter().map(|at| keys[at].clone()));
@@ -145,10 +146,27 @@ impl Applying<'_> {
     }
 
     /// Returns the roots that stay.
-    fn take_out(&mut self, roots: &[Place]) -> Result<Vec<Place>> {
+    fn take_out(&mut self, roots: &[Place], unkept: &[Timeline]) -> Result<Vec<Place>> {
         let ties = subset::ties_below(self.db, self.schema, roots, &|link| link.governs)?;
         self.schema.subsets().into_iter().try_for_each(|table| self.refresh_pending(table))?;
         let mut fixed = HashSet::<Place>::new();
+        for (table, keys) in roots
+            .iter()
+            .chain(ties.iter().map(|tie| &tie.child))
+            .map(|(table, key)| (*table, key))
+            .sorted()
+            .dedup()
+            .into_group_map()
+        {
+            let found = self.reader.find(self.db, &unkept[table], &keys)?;
+            for (key, recorded) in keys.into_iter().zip(found) {
+                let place = (table, key.clone());
+                if !recorded.is_empty() || self.pending[table].contains_key(key) || self.ledger.revived.contains(&place)
+                {
+                    fixed.insert(place);
+                }
+            }
+        }
         loop {
             let staying = subset::reachable(&fixed, ties.iter().map(|tie| (&tie.child, &tie.parent)));
             let (staying, going): (Vec<_>, Vec<_>) = roots.iter().partition(|root| staying.contains(root));
@@ -156,16 +174,17 @@ impl Applying<'_> {
                 going,
                 ties.iter().filter(|tie| tie.is_followed).map(|tie| (&tie.parent, &tie.child)),
             );
-            let in_use = doomed.iter().copied().filter(|(table, key)| self.pending[*table].contains_key(key));
+
             let needed = ties
                 .iter()
                 .filter(|tie| doomed.contains(&tie.parent) && !doomed.contains(&tie.child))
                 .map(|tie| &tie.parent);
-            let mut obstacles = in_use.chain(needed).cloned().collect_vec();
+            let mut obstacles = needed.cloned().collect_vec();
             if obstacles.is_empty() && !doomed.is_empty() {
                 obstacles = self.delete_unless_refused(&doomed)?;
             }
             if obstacles.is_empty() {
+                self.evicted += doomed.len();
                 return Ok(staying.into_iter().cloned().collect());
             }
             fixed.extend(obstacles);
