@@ -27,6 +27,14 @@ fuzz SECONDS="600":
 bench *OPTIONS:
     bench/run {{ OPTIONS }}
 
+# Builds the release archive and the .deb in target/package, and runs the demo from each.
+package:
+    packaging/linux
+
+# Builds hubcap.exe in target/package, and runs the demo under Wine.
+windows:
+    packaging/windows
+
 # Formats Rust and Python.
 format:
     cargo fmt --all

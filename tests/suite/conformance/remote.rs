@@ -45,7 +45,11 @@ fn a_query_only_reads_and_says_what_is_wrong(net: &mut Net) {
     );
     fetch(0, &[]).expect(1).says("printed already");
     fetch(1, &[]).expect(1).says("it takes 2 argument(s), not 0");
-    fetch(2, &[]).expect(1).says("not a query that only reads");
+    fetch(2, &[]).expect(1).says(if b.engine.dialect == Dialect::Mysql {
+        "READ ONLY"
+    } else {
+        "not a query that only reads"
+    });
     fetch(3, &[]).expect(1);
     assert!(fetch(4, &[]).expect(1).err.to_lowercase().contains("nmae"));
     fetch(5, &[]).expect(1).says("has no query DELETE FROM item; it has Dear, slow, two, typo, wipe");

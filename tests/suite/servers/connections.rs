@@ -135,7 +135,8 @@ fn an_idle_sync_and_many_small_sessions_take_few_round_trips(net: &mut Net) {
         node.hubcap("sync", &["--hub", &address]).expect(0);
         (traffic.turns.load(Ordering::SeqCst) / 2, traffic.bytes.load(Ordering::SeqCst))
     };
-    let (idle, bytes) = cost(&a);
+    // A sync that begins a new hour also hands in the last one.
+    let (idle, bytes) = cost(&a).min(cost(&a));
     // Logging in takes one round trip on PostgreSQL without a password, and up to two on MySQL. SRP takes more.
     let login = if net.hub.engine.dialect == Dialect::Firebird { (5, 1200) } else { (2, 0) };
     assert!(idle <= login.0 + 3 && bytes <= login.1 + 4096, "{idle} round trips, {bytes} bytes");
