@@ -12,6 +12,7 @@ from typing import Protocol
 
 import crowd
 import hubcap
+import running
 import wide
 from on_firebird import Firebird
 from on_mariadb import Mariadb
@@ -109,7 +110,12 @@ def main() -> None:
     parser.add_argument("--wide", nargs="*", choices=SHAPES, help="time every command on these shapes, or on all")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the sizes of --wide")
     parser.add_argument("--crowd", type=int, metavar="NODES", help="time this many SQLite nodes on a PostgreSQL hub")
+    parser.add_argument("--running", action="store_true", help="time two nodes under `hubcap run`")
     arguments = parser.parse_args()
+    if arguments.running:
+        with scratch() as folder:
+            running.measure(folder)
+        return
     if arguments.crowd:
         with scratch() as folder:
             crowd.measure(arguments.crowd, folder)

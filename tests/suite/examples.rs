@@ -5,7 +5,7 @@ use std::process::Command;
 
 use crate::harness::{Net, Run, command};
 
-crate::cases![the_demo_leaves_shops_to_play_with, two_shops, accounting, the_operations_page_runs_as_written,];
+crate::cases![the_demo_leaves_shops_to_play_with, two_shops, accounting, the_operations_page_runs_as_written, the_chains_page_runs_as_written];
 
 fn the_demo_leaves_shops_to_play_with(net: &mut Net) {
     let run = |arguments: &[&str]| Run::of(command(net.dir.path(), arguments));
@@ -42,11 +42,19 @@ fn accounting(net: &mut Net) {
     run.says("north has 3 in stock; documents: corrected, sale\nsouth has 3 in stock; documents: corrected, sale");
 }
 
-fn the_operations_page_runs_as_written(net: &mut Net) {
-    let page = std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/operations.md")).unwrap();
+fn run_page(net: &Net, name: &str) -> Run {
+    let page = std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs").join(name)).unwrap();
     let recipes: String = page.split("```sh\n").skip(1).map(|block| block.split_once("```").unwrap().0).collect();
     Run::of(command(net.dir.path(), &["demo", "."])).expect(0);
     let mut shell = with_binary(net, Command::new("sh"));
     shell.args(["-exc", &recipes]).current_dir(net.dir.path());
-    Run::of(shell).expect(0).says("shop2: equal in 2 tables").says("shop2 product update 1");
+    Run::of(shell).expect(0)
+}
+
+fn the_operations_page_runs_as_written(net: &mut Net) {
+    run_page(net, "operations.md").says("shop2: equal in 2 tables").says("shop2 product update 1");
+}
+
+fn the_chains_page_runs_as_written(net: &mut Net) {
+    run_page(net, "chains.md").says("done|resumed product").says("\"Green tea\",");
 }
