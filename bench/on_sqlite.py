@@ -20,6 +20,7 @@ class File:
 
     def connect(self, durable: bool = False) -> apsw.Connection:
         connection = apsw.Connection(self.address)
+        connection.set_busy_timeout(60_000)
         connection.pragma("synchronous", "full" if durable else "off")
         return connection
 

@@ -27,9 +27,8 @@ def resident_megabytes(process: int) -> float:
 
 
 def delay(source: File, target: File, sql: str) -> float:
-    with_timeout = "PRAGMA busy_timeout = 60000\n"
-    count = with_timeout + "SELECT MAX(id) FROM sale"
-    source.run(with_timeout + sql)
+    count = "SELECT MAX(id) FROM sale"
+    source.run(sql)
     start, expected = time.perf_counter(), source.run(count)
     while target.run(count) != expected:
         time.sleep(0.005)

@@ -1,9 +1,11 @@
 -- name: open
-SELECT id, node, action, argument, state, answer, ticket, asked_at, batch FROM rpl_commands
+SELECT id, node, action, argument, state, answer, ticket, asked_at, batch, CAST(entered AS CHAR(32))
+FROM rpl_commands
 WHERE state IN ('new', 'sent', 'answered') ORDER BY id;
 
 -- name: of_batch
-SELECT id, node, action, argument, state, answer, ticket, asked_at, batch FROM rpl_commands
+SELECT id, node, action, argument, state, answer, ticket, asked_at, batch, CAST(entered AS CHAR(32))
+FROM rpl_commands
 WHERE id = ? OR batch = ? ORDER BY id;
 
 -- name: any_new
@@ -30,3 +32,7 @@ DELETE FROM rpl_commands WHERE state IN ('done', 'failed') AND asked_at < ?;
 
 -- name: queries
 SELECT name, sql_text FROM rpl_queries;
+
+-- name: disown
+UPDATE rpl_commands SET state = 'failed', answer = 'it was asked by the node that this one is a copy of'
+WHERE state IN ('new', 'sent', 'answered');

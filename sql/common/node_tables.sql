@@ -47,6 +47,7 @@ CREATE TABLE rpl_commands (
   ticket BIGINT,
   batch BIGINT,
   asked_at BIGINT,
+  entered {entry_time},
   UNIQUE (state, id)
 ){options};
 

@@ -15,6 +15,9 @@ LONGBLOB;
 -- name: serial
 BIGINT NOT NULL AUTO_INCREMENT;
 
+-- name: entry_time
+DATETIME(6) DEFAULT CURRENT_TIMESTAMP(6);
+
 -- name: whole
 SIGNED;
 

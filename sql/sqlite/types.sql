@@ -15,6 +15,9 @@ BLOB;
 -- name: serial
 INTEGER;
 
+-- name: entry_time
+TEXT DEFAULT (strftime('%Y-%m-%d %H:%M:%f'));
+
 -- name: whole
 INTEGER;
 

@@ -5,7 +5,13 @@ use std::process::Command;
 
 use crate::harness::{Net, Run, command};
 
-crate::cases![the_demo_leaves_shops_to_play_with, two_shops, accounting, the_operations_page_runs_as_written, the_chains_page_runs_as_written];
+crate::cases![
+    the_demo_leaves_shops_to_play_with,
+    two_shops,
+    accounting,
+    the_operations_page_runs_as_written,
+    the_chains_page_runs_as_written
+];
 
 fn the_demo_leaves_shops_to_play_with(net: &mut Net) {
     let run = |arguments: &[&str]| Run::of(command(net.dir.path(), arguments));
@@ -56,5 +62,5 @@ fn the_operations_page_runs_as_written(net: &mut Net) {
 }
 
 fn the_chains_page_runs_as_written(net: &mut Net) {
-    run_page(net, "chains.md").says("done|resumed product").says("\"Green tea\",");
+    run_page(net, "chains.md").says("done|paused product").says("\"Green tea\",");
 }

@@ -15,6 +15,11 @@ pub enum Exit {
     Later = 4,
 }
 
+/// Arguments that make no sense together, beyond what the parser can tell.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Misuse(pub &'static str);
+
 impl Exit {
     /// Prints `error`, and says whether the next run may fare better.
     pub fn of_error(error: &anyhow::Error) -> Self {
@@ -27,7 +32,7 @@ impl Exit {
             return Self::Later;
         }
         complain(&format!("{error:#}"));
-        Self::Failed
+        if error.is::<Misuse>() { Self::Misused } else { Self::Failed }
     }
 
     /// Prints what a person should look at.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::parser::ValueSource;
-use clap::{Arg, ArgAction, Command};
+use clap::{Arg, ArgAction, ArgGroup, Command};
 use itertools::Itertools;
 use toml::{Table, Value};
 
@@ -30,7 +30,11 @@ pub fn complete(program: &Command, mut typed: Vec<OsString>) -> Result<(Vec<OsSt
         (std::path::absolute(path)?, program.find_subcommand(name).context("there is no such command")?);
     let read = || {
         let is_given = |arg: &Arg| given.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine);
-        let conflicts = |a: &Arg, b: &Arg| command.get_arg_conflicts_with(a).contains(&b);
+        let conflicts = |a: &Arg, b: &Arg| {
+            let has_both = |group: &ArgGroup| [a, b].iter().all(|arg| group.get_args().contains(arg.get_id()));
+            command.get_arg_conflicts_with(a).contains(&b)
+                || command.get_groups().any(|group| !group.clone().is_multiple() && has_both(group))
+        };
         let mut flags = Vec::new();
         for (arg, value) in settings_for(program, command, &read_table(&path)?)? {
             if !command
@@ -117,6 +121,7 @@ fn as_flags(arg: &Arg, value: &Value, folder: &Path) -> Result<Vec<OsString>> {
     );
     let is_path = arg.get_value_parser().type_id() == clap::value_parser!(PathBuf).type_id()
         || (["hub", "against"].contains(&name) && (Path::new(&text).is_absolute() || !text.contains(':')));
+    ensure!(!(is_path && text.starts_with('~')), "only a shell knows what ~ in {name} means; write the path out");
     let mut flag = OsString::from(format!("--{name}="));
     flag.push(if is_path { folder.join(text) } else { text.into() });
     Ok(vec![flag])

@@ -1,5 +1,5 @@
 //! Counters as they stood when capture was switched off. A comparison cannot tell two nodes' unlogged differences apart,
-//! so each node works out its own from these.
+//! so each node works out its own from these. Of a table that only sends, whole rows are noted: it differs from its peers anyway.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -18,6 +18,7 @@ use crate::memo::Care;
 use crate::node::{Node, State};
 use crate::pack::{AtRest, SessionBuilder};
 use crate::rows::{self, Rows};
+use crate::scoping::Kin;
 use crate::shelf::Shelf;
 use crate::timeline::{Reader, Recorded, Timeline};
 use crate::{SyncReport, logs};
@@ -28,9 +29,14 @@ impl Node {
         let live = self.tables_in(State::Live);
         self.at_rest(&mut SyncReport::default(), |rest| {
             for table in tables.iter().filter(|table| live.contains(table)).map(|table| &rest.schema.tables[*table]) {
-                let (fields, care) =
-                    (table.counters.iter().positions(|is_counter| *is_counter).collect_vec(), rest.memo.care_of(table));
-                if fields.is_empty() || care.baseline.is_some() || table.plan.paused_until.is_some() {
+                let fields =
+                    table.counters.iter().positions(|is_counter| *is_counter || table.only_sends()).collect_vec();
+                let care = rest.memo.care_for(table);
+                care.is_counted = false;
+                if (fields.is_empty() && !table.only_sends())
+                    || care.baseline.is_some()
+                    || table.plan.paused_until.is_some()
+                {
                     continue;
                 }
                 let (mut builder, keys) = (
@@ -52,8 +58,9 @@ impl Node {
     /// Logs what the counters have gained unlogged, in the tables that are captured again.
     pub(crate) fn count_from_baselines(&mut self, report: &mut SyncReport) -> Result<()> {
         let is_due = |table: &Replicated| {
-            let Care { baseline, doubt, .. } = self.memo.care_of(table);
+            let Care { baseline, doubt, is_counted, .. } = self.memo.care_of(table);
             baseline.is_some()
+                && !is_counted
                 && table.plan.paused_until.is_none()
                 && doubt.is_none_or(|doubt| doubt.deaf == Some(Vec::new()))
         };
@@ -72,16 +79,23 @@ fn count(rest: &mut AtRest<'_>, table: usize) -> Result<()> {
         (&schema.tables[table], &schema.logs[table], rest.memo.care_for(&schema.tables[table]));
     // Without a doubt, what was done is to stay local.
     let Some(letter) = care.baseline.take().filter(|_| care.doubt.is_some()) else { return Ok(()) };
+    if replicated.only_sends() {
+        (care.baseline, care.is_counted) = (Some(letter), true);
+    }
     let header = Letter::header(db, letter)?;
     if !header.seen.covers(&rest.memo.floor) {
         return Ok(());
     }
     let (was_held, waiting): (BTreeSet<Key>, _) =
         (codec::unpack(&Shelf::Retained.blob(db, &header, &header.notes)?)?, Waiting::load(db, schema)?);
-    let (stood, since) = (
+    let (stood, mut since) = (
         Timeline::of_each(schema, &[Rc::clone(&header)])?,
         Timeline::between(db, schema, &header.seen, &rest.heads.seen())?,
     );
+    if replicated.only_sends() {
+        let kin = Kin::of(rest.identity, rest.memo);
+        since[table] = since[table].only(|session, _| kin.wrote(session));
+    }
     let (mut stream, mut reader) = (stood[table].stream(), Reader::new(Shelf::Retained));
     while let Some(chunk) = stream.next_chunk(&reader, db)? {
         let keys = chunk.iter().map(|recorded| &recorded.change.key).collect_vec();
@@ -111,4 +125,10 @@ fn count(rest: &mut AtRest<'_>, table: usize) -> Result<()> {
         logs::append(db, log, &entries)?;
     }
     Ok(())
+}
+
+pub fn rows_that_stood(rest: &mut AtRest<'_>, table: usize) -> Result<Option<Timeline>> {
+    let care = rest.memo.care_of(&rest.schema.tables[table]);
+    let Some(letter) = care.baseline.filter(|_| care.is_counted) else { return Ok(None) };
+    Ok(Some(Timeline::of_each(rest.schema, &[Letter::header(rest.db, letter)?])?.swap_remove(table)))
 }

@@ -21,7 +21,8 @@ pub struct TableStatus {
 impl Node {
     /// Whether this table may differ from a peer's that has it too.
     fn is_unverified(&self, table: &Replicated) -> bool {
-        let is_vain = self.memo.inquiries.iter().any(|inquiry| inquiry.is_vain && inquiry.tables.contains(&table.id));
+        let mut open = self.memo.inquiries.iter().filter(|inquiry| inquiry.tables.contains(&table.id));
+        let is_vain = open.clone().any(|inquiry| inquiry.is_vain) && !open.any(|inquiry| inquiry.takes_part);
         self.memo.care.get(&table.id).is_some_and(|care| (care.doubt.is_some() || !care.gaps.is_empty()) && !is_vain)
     }
 

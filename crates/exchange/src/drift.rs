@@ -141,6 +141,7 @@ impl Node {
 
     /// Stops capturing `tables` for `duration`, or until further notice.
     pub fn pause(&mut self, tables: &[String], duration: Option<Millis>) -> Result<()> {
+        ensure!(!self.identity.is_replica, "a replica captures nothing, so it has nothing to pause");
         let tables: Vec<_> = tables.iter().map(|typed| self.replicated(typed)).try_collect()?;
         self.note_baselines(&tables)?;
         let now = store::now(&mut *self.db)?;

@@ -103,6 +103,7 @@ pub struct Care {
     pub doubt: Option<Doubt>,
     /// See `baseline`.
     pub baseline: Option<Origin>,
+    pub is_counted: bool,
     /// A comparison has met held rows, and is repeated once there is a chance that they are written.
     pub stalled: Option<Stall>,
     /// Fields that have just begun to travel. The next pack publishes their values, or else they become `gaps`.
@@ -114,8 +115,12 @@ pub struct Care {
     /// What becomes of its rows when it is adopted.
     pub existing: Existing,
     pub renumber: bool,
-    /// The table only sends, and other nodes' changes to it have been passed over.
+    /// Other nodes' changes to it have been passed over, since it only sends, or nobody could provide them.
     pub is_incomplete: bool,
+    /// A filter has been at the table since it was last loaded.
+    pub is_sifted: bool,
+    /// A node that has the whole table may have gained rows of this node's part unlogged.
+    pub may_lack: bool,
     /// The table only receives, and has been changed here.
     pub has_strayed: bool,
 }
@@ -179,6 +184,11 @@ impl Memo {
 
     pub fn care_for(&mut self, table: &Replicated) -> &mut Care {
         self.care.entry(table.id).or_default()
+    }
+
+    /// Whether the table may have changes that are in no log and no session.
+    pub fn is_unlogged(&self, table: &Replicated) -> bool {
+        table.plan.paused_until.is_some() || self.care.get(&table.id).is_some_and(|care| care.doubt.is_some())
     }
 
     /// A comparison that is under way began too early to settle this.

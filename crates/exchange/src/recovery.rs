@@ -8,7 +8,6 @@ use std::io::Read;
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
-use hubcap_capture::Replicated;
 use hubcap_capture::log::{Entry, Logged};
 use hubcap_engine::{Address, Database, Row, Transaction};
 use hubcap_model::{Key, Millis, SessionId, Value, counter};
@@ -21,6 +20,7 @@ use crate::entries::{self, Spool};
 use crate::heartbeat::Report;
 use crate::held::{Action, Step};
 use crate::hub::{Hub, Member, Roster};
+use crate::mail;
 use crate::node::{Head, Identity, Node, SQL, State};
 use crate::rows::Rows;
 use crate::schema::Schema;
@@ -88,17 +88,17 @@ impl Node {
 
         let mut identity =
             Identity { origin: Identity::draw_origin(), slot: Identity::NO_SLOT, ..self.identity.clone() };
+        let is_clone = clone.is_some();
         match clone {
             Some((name, lane)) => (identity.name, identity.lane) = (name, lane),
             None if self.address.file().is_none() => identity.archive = Some(folder.clone()),
             None => {}
         }
-        let is_unlogged =
-            |table: &Replicated| table.plan.paused_until.is_some() || self.memo.care_of(table).doubt.is_some();
+
         let unlogged = self
             .tables_in(State::Live)
             .into_iter()
-            .filter(|table| is_unlogged(&self.schema.tables[*table]))
+            .filter(|table| self.memo.is_unlogged(&self.schema.tables[*table]))
             .collect_vec();
         self.memo.amend(&mut *self.db, Transaction::Write, |db, memo| {
             let published = withdrawn
@@ -121,6 +121,9 @@ impl Node {
             Shelf::Retained.remove(db, &[Span::whole(old, common + 1..=packed)])?;
             Shelf::Entries.remove(db, &[Span::whole(old, 0..=common)])?;
             heads.save(db, &self.heads)?;
+            if is_clone {
+                db.query(mail::COMMANDS.get("disown"), &[])?;
+            }
             db.query(SQL.get("hand_over_sessions"), &[common.into()])?;
             db.query(SQL.get("prune_sessions"), &[packed.into()])?;
             (memo.inquiries, memo.answers, memo.verification) = (Vec::new(), Vec::new(), None);

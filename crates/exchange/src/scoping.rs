@@ -91,7 +91,12 @@ pub fn outdated(
 impl Memo {
     /// Whether this node is meant to lack rows of `table` that others have.
     pub fn is_partial(&self, schema: &Schema, table: usize) -> bool {
-        schema.is_subset(table) || self.care.get(&schema.tables[table].id).is_some_and(|care| care.is_incomplete)
+        schema.is_subset(table) || self.has_passed_over(&schema.tables[table])
+    }
+
+    /// Whether it does lack them, perhaps by a filter that no longer reaches the table.
+    pub fn has_passed_over(&self, table: &Replicated) -> bool {
+        self.care.get(&table.id).is_some_and(|care| care.is_incomplete || care.is_sifted)
     }
 }
 
@@ -108,16 +113,19 @@ impl Node {
             {
                 State::Live.store(&mut *self.db, table)?;
                 self.states[at] = State::Live;
-            } else if self.states[at] == State::Live
-                && self.identity.is_replica
-                && care.doubt.is_some()
-                && table.plan.paused_until.is_none()
-            {
-                // Whatever got past a replica's triggers is wrong.
+            } else if self.states[at] == State::Live && table.plan.paused_until.is_none() {
+                let why = match care.doubt {
+                    // Whatever got past a replica's triggers is wrong.
+                    Some(_) if self.identity.is_replica => "may have been changed here",
+                    None if care.is_sifted && !schema.is_subset(at) && !table.only_sends() => {
+                        "is under no filter any more"
+                    }
+                    _ => continue,
+                };
                 self.memo.amend(&mut *self.db, Transaction::Write, |db, memo| {
                     standing::adopt_again(db, &schema, memo, &[at], Existing::Replace)
                 })?;
-                self.news.push(format!("{} may have been changed here, so it is loaded anew", table.name()));
+                self.news.push(format!("{} {why}, so it is loaded anew", table.name()));
                 return self.reload().and_then(|()| self.follow_scopes());
             }
         }
@@ -186,7 +194,9 @@ impl Node {
     /// If rows may leave once this node has `heads`: its sessions that the keeper has yet to apply. Their rows must stay
     /// until then, since a delete may yet meet them that only this node could take back.
     pub(crate) fn unkept_sessions(&mut self, heads: &Seen) -> Result<Option<Vec<Rc<Header>>>> {
-        let Some(kept) = self.kept.as_ref().filter(|kept| heads.covers(kept) && self.memo.recovery.is_none()) else {
+        let is_sure = self.memo.recovery.is_none()
+            && !self.schema.subsets().into_iter().any(|table| self.memo.is_unlogged(&self.schema.tables[table]));
+        let Some(kept) = self.kept.as_ref().filter(|kept| is_sure && heads.covers(kept)) else {
             return Ok(None);
         };
         let kin = |member: &&Member| member.origin == self.identity.origin || member.name == self.identity.name;

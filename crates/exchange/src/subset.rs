@@ -177,6 +177,24 @@ pub fn ties_below(
     Ok(ties)
 }
 
+/// Those of `keys` that a table which is not replicated refers to. Its rows are nowhere else, and a delete might cascade.
+pub fn locally_referred(db: &mut dyn Database, schema: &Schema, table: usize, keys: &[&Key]) -> Result<Vec<Key>> {
+    let (parent, mut referred) = (&schema.tables[table], Vec::new());
+    for child in schema.catalogue.tables.iter().filter(|child| schema.table_named(&child.name).is_none()) {
+        for foreign in child.foreign_keys.iter().filter(|foreign| schema.table_named(&foreign.parent) == Some(table)) {
+            let columns =
+                foreign.parent_columns.iter().filter_map(|name| parent.table.column_named(name)).collect_vec();
+            let rows = rows::matching(db, &parent.table, &parent.key, keys, &columns)?;
+            let tuples = keys.iter().zip(&rows).flat_map(|(key, rows)| rows.iter().map(move |tuple| (*key, tuple)));
+            let (keys, tuples): (Vec<_>, Vec<_>) = tuples.filter(|(_, tuple)| !tuple.has_null()).unzip();
+            let found = rows::matching(db, child, &foreign.columns, &tuples, &[])?;
+            referred
+                .extend(keys.into_iter().zip(found).filter(|(_, found)| !found.is_empty()).map(|(key, _)| key.clone()));
+        }
+    }
+    Ok(referred)
+}
+
 /// `start`, and all that `edges` lead to from there.
 pub fn reachable<'a>(
     start: impl IntoIterator<Item = &'a Place>,

@@ -181,6 +181,7 @@ impl Node {
             tables: self.live_ids(),
             peer: Some(origin),
             insists: false,
+            takes_part: false,
             asked_at: 0,
             is_vain: false,
         };

@@ -12,6 +12,7 @@ crate::cases![
     a_published_snapshot_lets_a_node_join_alone,
     a_query_to_all_labels_its_rows_and_names_the_absent,
     a_regular_verification_shows_in_the_status,
+    a_request_in_a_backup_does_not_run_again,
 ];
 
 fn the_hub_shows_who_fails_and_who_is_silent(net: &mut Net) {
@@ -160,4 +161,16 @@ fn a_regular_verification_shows_in_the_status(net: &mut Net) {
     sync().expect(0).says("nothing to do");
     net.hub.hubcap("status", &[]).expect(3).says("a reports: 1 row(s) differ from b");
     a.hubcap("verify", &[]).expect(3).says("item 2: price is 5 here and 0 there");
+}
+
+fn a_request_in_a_backup_does_not_run_again(net: &mut Net) {
+    let [a, b] = net.star("CREATE TABLE t (id INTEGER PRIMARY KEY)", "", &[]);
+    a.sql("INSERT INTO rpl_commands (node, action, argument) VALUES ('b', 'pause', 't')");
+    let backup = net.copy_of(&a, "backup");
+    settle(&[&a, &b]);
+    b.hubcap("tables", &["resume", "t", "--keep-local"]).expect(0);
+    a.restore(&backup);
+    settle(&[&a, &b]);
+    b.hubcap("tables", &[]).says("live");
+    assert_eq!(a.rows("SELECT state FROM rpl_commands"), "done");
 }

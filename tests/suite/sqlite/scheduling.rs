@@ -30,8 +30,8 @@ fn a_printed_cron_line_runs_as_it_stands(net: &mut Net) {
     shell.args(["-c", &command.replace("\\%", "%")]).current_dir("/");
     assert_eq!((Run::of(shell).expect(0).out, b.rows(ITEMS)), (String::new(), "1,tea,3,10".into()));
     assert!(std::fs::read_to_string(net.path("b.log")).unwrap().contains("applied 1 session"));
-    print(&["--every", "45m", "--with", "cron"]).expect(1).says("divides an hour");
-    print(&["--every", "10s"]).expect(1).says("hubcap run");
+    print(&["--every", "45m", "--with", "cron"]).expect(2).says("divides an hour");
+    print(&["--every", "10s"]).expect(2).says("hubcap run");
     print(&["--every", "45m", "--with", "systemd"])
         .expect(0)
         .says("b's $$HOME 100%%.db\"")

@@ -19,6 +19,12 @@ crate::cases![
     filters_follow_a_cycle_of_tables,
     filters_as_people_mistype_them,
     simulated_filtered_shops_have_exactly_their_rows,
+    a_table_that_loses_its_filter_takes_no_rows_from_others,
+    a_bulk_job_at_the_office_reaches_filtered_shops,
+    a_filtered_founder_hands_over_all_its_rows,
+    no_row_leaves_with_what_only_this_node_has,
+    a_pause_where_a_table_only_sends_undoes_nothing,
+    a_change_of_filter_follows_a_key_that_has_moved,
 ];
 
 const SCHEMA: &str = "CREATE TABLE product (id INTEGER PRIMARY KEY, price INT);
@@ -235,4 +241,86 @@ fn simulated_filtered_shops_have_exactly_their_rows(_: &mut Net) {
             assert_eq!(node.rows("SELECT * FROM line"), nodes[0].rows(&lines), "on {}", node.name);
         }
     }
+}
+
+fn a_table_that_loses_its_filter_takes_no_rows_from_others(net: &mut Net) {
+    let ([a], shop) = (net.star(SCHEMA, ROWS, &[]), join(net, "shop", &["--where", "sale.shop=1"]));
+    for words in [["remove", "sale"], ["pause", "line"], ["resume", "line"]] {
+        shop.hubcap("tables", &words);
+    }
+    (0..3).for_each(|_| _ = [&shop, &a].map(|node| node.hubcap("sync", &[])));
+    assert_eq!(a.rows(SALES), "1,1,0,5; 2,2,0,6");
+}
+
+fn a_bulk_job_at_the_office_reaches_filtered_shops(net: &mut Net) {
+    let [a] = net.star(
+        SCHEMA,
+        &format!("{ROWS}; INSERT INTO sale VALUES (3, 1, 0), (4, 1, 0)"),
+        &["--counter", "sale.total"],
+    );
+    let [b, c] =
+        [("b", "sale.shop=1"), ("c", "sale.shop=2")].map(|(name, filter)| join(net, name, &["--where", filter]));
+    for table in ["sale", "line"] {
+        a.hubcap("tables", &["pause", table]).expect(0);
+    }
+    a.sql("UPDATE sale SET total = 7; UPDATE line SET amount = 1; DELETE FROM sale WHERE id = 3; UPDATE sale SET shop = 2 WHERE id = 4;
+        INSERT INTO sale VALUES (5, 1, 2); INSERT INTO line VALUES (5, 5, 1, 3), (6, 2, 1, 4)");
+    for table in ["sale", "line"] {
+        a.hubcap("tables", &["resume", table]);
+    }
+    (0..8).for_each(|_| _ = [&a, &b, &c].map(|node| node.hubcap("sync", &[])));
+    assert_eq!([&b, &c].map(|shop| shop.rows(SALES)), ["1,1,7,1; 5,1,2,3", "2,2,7,1; 2,2,7,4; 4,2,7,NULL"]);
+    a.hubcap("status", &[]).expect(0);
+    let d = join(net, "d", &[]);
+    converge(&[&a, &d], "SELECT id, total FROM sale", "1,7; 2,7; 4,7; 5,2");
+}
+
+fn a_filtered_founder_hands_over_all_its_rows(net: &mut Net) {
+    let a = net.db("a");
+    a.sql(&format!("{SCHEMA}; {ROWS}"));
+    net.install(&a, &["--all", "--where", "sale.shop=1"]).expect(3);
+    net.hub.hubcap("retention", &["--sessions", "0s"]).expect(0);
+    (0..2).for_each(|_| _ = a.hubcap("sync", &[]));
+    let b = net.db("b");
+    net.install(&b, &[]).expect(4);
+    (0..4).for_each(|_| _ = [&a, &b].map(|node| node.hubcap("sync", &[])));
+    assert_eq!([&a, &b].map(|node| node.rows(SALES)), ["1,1,0,5", "1,1,0,5; 2,2,0,6"]);
+}
+
+fn no_row_leaves_with_what_only_this_node_has(net: &mut Net) {
+    let ([a], shop) = (net.star(SCHEMA, ROWS, &[]), join(net, "shop", &["--where", "sale.shop=1,2"]));
+    shop.hubcap("tables", &["pause", "line"]).expect(0);
+    shop.sql("INSERT INTO line VALUES (50, 1, 1, 9); CREATE TABLE note (sale INT REFERENCES sale ON DELETE CASCADE); INSERT INTO note VALUES (2)");
+    shop.hubcap("install", &["--where", "sale.shop=3"]).expect(1).says("paused or unverified");
+    a.sql("UPDATE sale SET shop = 3");
+    settle(&[&a, &shop]);
+    shop.hubcap("tables", &["resume", "line"]);
+    (0..2).for_each(|_| _ = settle(&[&a, &shop]));
+    assert_eq!(
+        [a.rows("SELECT id FROM line"), shop.rows("SELECT id FROM sale"), shop.rows("SELECT * FROM note")],
+        ["1; 2; 50", "2", "2"]
+    );
+}
+
+fn a_pause_where_a_table_only_sends_undoes_nothing(net: &mut Net) {
+    let ([a], b) = (net.star(SCHEMA, ROWS, &[]), join(net, "b", UP));
+    b.sql("INSERT INTO sale VALUES (50, 1, 1), (51, 1, 1), (52, 1, 1)");
+    settle(&[&b, &a]);
+    a.sql("UPDATE sale SET total = 2 WHERE id >= 50; DELETE FROM sale WHERE id = 51");
+    settle(&[&a, &b]);
+    b.hubcap("tables", &["pause", "sale"]).expect(0);
+    b.sql("UPDATE sale SET shop = 3 WHERE id = 52; INSERT INTO sale VALUES (53, 1, 1)");
+    b.hubcap("tables", &["resume", "sale"]);
+    settle(&[&b, &a]);
+    assert_eq!(a.rows("SELECT * FROM sale WHERE id >= 50"), "50,1,2; 52,3,2; 53,1,1");
+}
+
+fn a_change_of_filter_follows_a_key_that_has_moved(net: &mut Net) {
+    let [a] = net.star(&SCHEMA.replace("ON DELETE CASCADE", "ON UPDATE CASCADE"), ROWS, &[]);
+    let shop = join(net, "shop", &["--where", "sale.shop=1"]);
+    shop.sql("INSERT INTO line VALUES (18, 1, 1, 7)");
+    a.sql("UPDATE sale SET id = 50 WHERE id = 1");
+    a.sync();
+    shop.hubcap("install", &["--where", "sale.shop=1,2"]).expect(0);
+    converge(&[&shop, &a], SALES, "2,2,0,6; 50,1,0,5; 50,1,0,7");
 }

@@ -8,6 +8,7 @@ use hubcap_model::Millis;
 
 use crate::arguments;
 use crate::exit::Exit;
+use crate::exit::Misuse;
 use crate::output::{say, tame};
 
 /// Ask another node to do something, through the hub
@@ -56,7 +57,7 @@ impl Request {
         let id = match self.node.zip(self.action) {
             Some((name, action)) => {
                 let takes_tables = matches!(action, Action::Pause | Action::Resume);
-                ensure!(takes_tables || self.tables.is_empty(), "only pause and resume take tables");
+                ensure!(takes_tables || self.tables.is_empty(), Misuse("only pause and resume take tables"));
                 node.submit(&[name], &format!("{action:?}").to_lowercase(), &self.tables.join(","), false)?
             }
             None => self.fetch.unwrap_or_default(),

@@ -7,6 +7,7 @@ use hubcap_exchange::{Lookout, Node, Rhythm, SyncOptions, SyncReport};
 
 use crate::arguments::{self, Syncing};
 use crate::exit::Exit;
+use crate::exit::Misuse;
 use crate::journal;
 use crate::progress::Progress;
 
@@ -57,7 +58,7 @@ struct Vigil {
 impl Run {
     pub fn run(self) -> Result<Exit> {
         let most = self.max_interval.unwrap_or(self.min_interval.max(Duration::from_millis(750)));
-        ensure!(self.min_interval <= most, "--min-interval is longer than --max-interval; change one of them");
+        ensure!(self.min_interval <= most, Misuse("--min-interval is longer than --max-interval; change one of them"));
         let (address, options) =
             (Address::parse(&self.db)?, SyncOptions { is_resident: true, ..self.syncing.begin()? });
         let rhythm = match Node::open_to_read(&address).and_then(|mut node| node.rhythm()) {

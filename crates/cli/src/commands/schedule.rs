@@ -8,6 +8,7 @@ use hubcap_session::codec;
 
 use crate::arguments::{self, Syncing};
 use crate::exit::Exit;
+use crate::exit::Misuse;
 use crate::output::say;
 use crate::schedulers::{Job, Scheduler};
 
@@ -45,7 +46,7 @@ impl Schedule {
         let minutes = self.every.as_secs() / 60;
         ensure!(
             Duration::from_secs(minutes * 60) == self.every,
-            "schedulers count in whole minutes; for seconds, use `hubcap run`"
+            Misuse("schedulers count in whole minutes; for seconds, use `hubcap run`")
         );
         let mut words =
             vec![std::env::current_exe()?.display().to_string(), "sync".to_owned(), db.clone(), "--quiet".to_owned()];

@@ -1,5 +1,6 @@
 //! A line in the user's crontab, with the job's name in a comment at its end.
 
+use crate::exit::Misuse;
 use std::io::Write;
 use std::process::Command;
 
@@ -18,7 +19,9 @@ pub fn line(job: &Job) -> Result<String> {
         DAY => "0 0 * * *".to_owned(),
         minutes if minutes == 7 * DAY => "0 0 * * 0".to_owned(),
         _ => {
-            bail!("cron cannot keep to that interval; choose one that divides an hour or a day, or add --with systemd")
+            bail!(Misuse(
+                "cron cannot keep to that interval; choose one that divides an hour or a day, or add --with systemd"
+            ))
         }
     };
     // cron takes a bare % for a line's end. It takes the backslash off an escaped one, also within quotes.

@@ -1,5 +1,6 @@
 //! A task of Windows's Task Scheduler.
 
+use crate::exit::Misuse;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -16,7 +17,7 @@ fn quoted(word: &str) -> String {
 
 /// With S4U the task runs whether or not its user is logged on, shows no window, and stores no password.
 pub fn definition(job: &Job) -> Result<String> {
-    ensure!(job.minutes <= 31 * 24 * 60, "Task Scheduler repeats a task at least every 31 days");
+    ensure!(job.minutes <= 31 * 24 * 60, Misuse("Task Scheduler repeats a task at least every 31 days"));
     ensure!(
         job.words.concat().matches('%').count() < 2,
         "Task Scheduler would take what stands between two % for a variable; rename the path"

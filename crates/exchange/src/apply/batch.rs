@@ -315,6 +315,9 @@ impl Node {
                 store::insert_rows(db, SQL.get("add_received"), received)?;
             }
         }
+        for table in self.schema.subsets() {
+            batch.memo.care_for(&self.schema.tables[table]).is_sifted = true;
+        }
         if batch.memo.slice.take().is_some() || batch.has_slices {
             Slot::Memo.write(&mut *self.db, &batch.memo)?;
         }

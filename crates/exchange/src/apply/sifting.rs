@@ -158,6 +158,9 @@ impl Applying<'_> {
             .dedup()
             .into_group_map()
         {
+            fixed.extend(
+                subset::locally_referred(self.db, self.schema, table, &keys)?.into_iter().map(|key| (table, key)),
+            );
             let found = self.reader.find(self.db, &unkept[table], &keys)?;
             for (key, recorded) in keys.into_iter().zip(found) {
                 let place = (table, key.clone());

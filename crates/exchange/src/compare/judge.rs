@@ -42,6 +42,8 @@ pub struct Judge<'a> {
     pub behind: &'a Timeline,
     pub ahead: &'a Timeline,
     pub waiting: &'a Waiting,
+    /// This node's rows before capture stopped, if only what differs from them can be its doing.
+    pub stood: Option<Timeline>,
 }
 
 pub type Sink<'a, 'r> = &'a mut dyn FnMut(&mut AtRest<'r>, &Key, Verdict) -> Result<()>;
@@ -117,6 +119,25 @@ impl Judge<'_> {
         Ok(())
     }
 
+    fn pass_over_unchanged(
+        &self,
+        rest: &mut AtRest<'_>,
+        reader: &mut Reader,
+        suspects: &mut Vec<(Key, Verdict)>,
+    ) -> Result<()> {
+        let Some(stood) = &self.stood else { return Ok(()) };
+        let mut stood = reader.find(rest.db, stood, &suspects.iter().map(|(key, _)| key).collect_vec())?.into_iter();
+        suspects.retain_mut(|(_, verdict)| match (stood.next().and_then(|mut rows| rows.pop()), verdict) {
+            (Some(row), Verdict::Cells(cells)) => {
+                cells
+                    .retain(|(field, ours, _)| row.change.cell(*field).is_none_or(|cell| !cell.value.means_same(ours)));
+                !cells.is_empty()
+            }
+            (row, _) => row.is_none(),
+        });
+        Ok(())
+    }
+
     fn is_same(&self, table: &Replicated, field: usize, ours: &Value, theirs: &Value) -> bool {
         let place = self.fields.iter().find(|known| known.0 == field).map_or(0, |known| known.1);
         let (here, there) = (table.field(field), &self.reply.columns[place]);
@@ -155,9 +176,10 @@ impl Judge<'_> {
         &self,
         rest: &mut AtRest<'r>,
         reader: &mut Reader,
-        suspects: Vec<(Key, Verdict)>,
+        mut suspects: Vec<(Key, Verdict)>,
         sink: Sink<'_, 'r>,
     ) -> Result<()> {
+        self.pass_over_unchanged(rest, reader, &mut suspects)?;
         let (table, keys) = (&rest.schema.tables[self.table], suspects.iter().map(|(key, _)| key).collect_vec());
         let (behind, ahead) = (reader.find(rest.db, self.behind, &keys)?, reader.find(rest.db, self.ahead, &keys)?);
         for (((key, mut verdict), behind), ahead) in suspects.into_iter().zip(behind).zip(ahead) {

@@ -17,6 +17,7 @@ use hubcap_model::{Key, Millis, Origin, SessionId, Value, counter};
 use hubcap_session::{Cell, Change, Header, Loss, Op};
 use itertools::Itertools;
 
+use crate::baseline;
 use crate::compare::digests::{Digest, Hashed};
 use crate::conflicts::{self, Found};
 use crate::held::{WaitKind, Waiting};
@@ -51,7 +52,13 @@ pub fn first_request(rest: &mut AtRest<'_>, purpose: Purpose, tables: &[usize]) 
         };
         Ok(hashed.survey(digests))
     };
-    Ok(Request { purpose, insists: false, is_final: false, tables: tables.iter().map(survey).collect::<Result<_>>()? })
+    Ok(Request {
+        purpose,
+        insists: false,
+        takes_part: false,
+        is_final: false,
+        tables: tables.iter().map(survey).collect::<Result<_>>()?,
+    })
 }
 
 /// Acts on an answer. Returns the request that must follow it, and what a person should look at.
@@ -78,6 +85,7 @@ pub fn conclude(
         let fields = places.filter_map(|(name, place)| Some((replicated.field_named(name)?, place))).collect_vec();
         let compared = fields.iter().map(|field| field.0).collect_vec();
         let hides_drafts = purpose != Purpose::Fill;
+        let stood = baseline::rows_that_stood(rest, table)?.filter(|_| purpose == Purpose::Unlogged);
         let judge = Judge {
             table,
             reply,
@@ -87,6 +95,7 @@ pub fn conclude(
             behind: &behind[table],
             ahead: &ahead[table],
             waiting: &waiting,
+            stood,
         };
         corrections.open_table(replicated, None);
         let peer = SessionId { origin: peer, number: letter.seen.last_of(peer) };
@@ -121,6 +130,10 @@ pub fn conclude(
         };
         if !digests.is_empty() {
             finer.push(hashed.survey(digests));
+        } else if inquiry.takes_part {
+            // The doubt stays for a peer with all the rows to lift. Until there is one, the filtered ones are asked again.
+            let of_table = rest.memo.inquiries.iter_mut().filter(|open| open.tables.contains(&replicated.id));
+            of_table.for_each(|open| open.is_vain &= !is_unsettled);
         } else if purpose == Purpose::Verify || !is_unsettled {
             settle(rest, purpose, peer.origin, replicated, &compared)?;
         }
@@ -137,7 +150,13 @@ pub fn conclude(
         problems.extend((finding.different > differed).then(|| finding.problem()));
     }
     Ok((
-        (!finer.is_empty()).then_some(Request { purpose, insists: inquiry.insists, is_final: true, tables: finer }),
+        (!finer.is_empty()).then_some(Request {
+            purpose,
+            insists: inquiry.insists,
+            takes_part: inquiry.takes_part,
+            is_final: true,
+            tables: finer,
+        }),
         problems,
     ))
 }
@@ -156,6 +175,10 @@ fn settle(rest: &mut AtRest<'_>, purpose: Purpose, peer: Origin, table: &Replica
             .filter(move |field| fields.contains(field) == wanted)
             .map(|field| table.field_name(field))
     });
+    if purpose == Purpose::Gather {
+        care.may_lack = false;
+        return Ok(());
+    }
     if purpose == Purpose::Fill {
         care.gaps.retain(|name| !names(true).contains(name));
         return Ok(());
@@ -163,6 +186,7 @@ fn settle(rest: &mut AtRest<'_>, purpose: Purpose, peer: Origin, table: &Replica
     // Columns that this peer lacks may have gone unlogged too.
     care.gaps = care.gaps.iter().chain(names(false)).unique().cloned().collect();
     care.doubt = None;
+    care.baseline.take_if(|_| std::mem::take(&mut care.is_counted));
     truncation::forget(rest.db, table)
 }
 
@@ -249,7 +273,10 @@ struct Remedy<'a> {
 impl Remedy<'_> {
     fn take(&mut self, rest: &mut AtRest<'_>, purpose: Purpose, key: &Key, verdict: Verdict) -> Result<()> {
         let (table, log) = (&rest.schema.tables[self.judge.table], &rest.schema.logs[self.judge.table]);
-        let (now, ours, is_unsure) = (rest.now, rest.identity.origin, self.judge.reply.is_unsure);
+        let (now, ours) = (rest.now, rest.identity.origin);
+        // Where a table only sends, what differs may be another node's edit.
+        let is_unsure = self.judge.reply.is_unsure
+            || (table.only_sends() && rest.memo.has_passed_over(table) && self.judge.stood.is_none());
         let is_partial = rest.memo.is_partial(rest.schema, self.judge.table);
         let repairs = purpose == Purpose::Verify && verify::note(rest.memo, self.peer.origin, table, key, &verdict);
         let (entries, gone) =
@@ -263,9 +290,9 @@ impl Remedy<'_> {
             (_, Verdict::Busy) => self.is_unsettled = true,
             (_, Verdict::Held) => (self.is_unsettled, self.is_stalled) = (true, true),
             // A node that has only part of a table never takes a row from the others.
-            (_, Verdict::OnlyThere(_)) if is_partial => {
-                self.wanted.extend((repairs || purpose == Purpose::Unlogged).then(|| (table.id, key.clone())))
-            }
+            (_, Verdict::OnlyThere(_)) if is_partial => self.wanted.extend(
+                (repairs || matches!(purpose, Purpose::Unlogged | Purpose::Gather)).then(|| (table.id, key.clone())),
+            ),
             (Purpose::Verify, _) if table.only_receives() => {}
             (Purpose::Verify, Verdict::Cells(cells)) if repairs => repair(&fields_of(&cells)),
             (Purpose::Verify, _) if repairs => repair(&[]),

@@ -317,6 +317,10 @@ fn revisit(
                 name.map_or(Ok(()), |name| node.become_clone(name, options.hub.as_ref()))?;
                 // What was logged under the old arrangement travels under it.
                 node.pack(&mut Vec::new())?;
+                // Its rows can follow other nodes' changes of keys only while their tables are live.
+                if !(options.selection.filters.is_empty() && options.selection.unfiltered.is_empty() || options.clone) {
+                    node.news = node.sync(&SyncOptions { hub: options.hub.clone(), ..SyncOptions::default() })?.news;
+                }
                 report.notes.append(&mut node.news);
                 identity = node.identity;
             }

@@ -180,6 +180,19 @@ impl Setup {
         let schema = Schema::new(catalogue, tables);
         let mut reloaded = scoping::outdated(&schema, &scopes, &memo, selection.existing);
         reloaded.retain(|(table, _)| states[&schema.tables[*table].id] == State::Live);
+        let is_asked = |table: &Replicated| {
+            memo.inquiries.iter().any(|inquiry| !inquiry.is_vain && inquiry.tables.contains(&table.id))
+        };
+        let is_unsent = |table: &&Replicated| {
+            table.plan.paused_until.is_some()
+                || (memo.is_unlogged(table) && (is_asked(table) || memo.inquiries.is_empty()))
+        };
+        if let Some(table) = reloaded.iter().map(|(table, _)| &schema.tables[*table]).find(is_unsent) {
+            bail!(
+                "table {} would be loaded anew, but is paused or unverified; resume it, and sync until it is live",
+                table.name()
+            );
+        }
         Ok(Self {
             schema,
             reloaded,

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use hubcap_capture::Replicated;
 use hubcap_model::Origin;
 use hubcap_session::Header;
 use itertools::Itertools;
@@ -45,8 +46,18 @@ impl Node {
             if !self.heads.seen().covers(&header.seen) {
                 continue;
             }
-            let (offers, refusals): (Vec<_>, Vec<_>) =
+            let (mut offers, refusals): (Vec<_>, Vec<_>) =
                 request.tables.iter().map(|survey| self.offer(&request, survey)).partition_result();
+            if request.purpose == Purpose::Load && refusals.contains(&Refusal::Unsure) {
+                // A filtered node cannot load a table before its parents, and would ask for the same again.
+                let is_asked = |table: &Replicated| {
+                    request.tables.iter().any(|survey| survey.table.eq_ignore_ascii_case(table.name()))
+                };
+                let is_offered =
+                    |table: &Replicated| offers.iter().any(|offer| self.schema.tables[offer.table].id == table.id);
+                let below = self.schema.depths_below(|table| is_asked(table) && !is_offered(table));
+                offers.retain(|offer| below[offer.table].is_none());
+            }
             // Rows are fetched with all their dependants, or not at all.
             if offers.is_empty() || (request.purpose == Purpose::Fetch && !refusals.is_empty()) {
                 let refusal = refusals.into_iter().max().or(Some(Refusal::Lacks));
@@ -93,8 +104,15 @@ impl Node {
         let is_gap = |field: &usize| care.gaps.iter().chain(&care.new_fields).contains(replicated.field_name(*field));
         let (gaps, mut fields): (Vec<_>, Vec<_>) =
             survey.fields.iter().filter_map(|name| replicated.field_named(name)).partition(is_gap);
-        if self.memo.is_partial(&self.schema, table) && request.purpose != Purpose::Verify {
-            return Err(Refusal::Lacks);
+        let is_enough = match request.purpose {
+            Purpose::Verify => true,
+            // A founder has all the rows until its filter has been at them.
+            Purpose::Load => !self.memo.has_passed_over(replicated),
+            _ if request.takes_part => self.schema.is_subset(table) && !care.is_incomplete,
+            _ => !self.memo.is_partial(&self.schema, table),
+        };
+        if !is_enough {
+            return Err(Refusal::Partial);
         }
         if care.has_strayed && !request.insists && !matches!(request.purpose, Purpose::Verify | Purpose::Fetch) {
             return Err(Refusal::Unsure);
@@ -108,6 +126,7 @@ impl Node {
             (Purpose::Fill, _) if fields.is_empty() && gaps.is_empty() => return Err(Refusal::Lacks),
             _ if is_paused => return Err(Refusal::Unsure),
             (Purpose::Unlogged, _) => care.doubt.is_some(),
+            (Purpose::Gather, _) => false,
             (Purpose::Fill, _) => fields.is_empty(),
         };
         if is_unsure && request.purpose == Purpose::Fill {
@@ -140,6 +159,7 @@ fn answer(rest: &mut AtRest<'_>, id: Origin, request: &Request, offers: &[Offer<
     let waiting = Waiting::load(rest.db, rest.schema)?;
     for Offer { survey, table, fields, is_unsure } in offers {
         let replicated = &rest.schema.tables[*table];
+        rest.memo.care_for(replicated).may_lack |= request.takes_part;
         let hashed = Hashed { table: replicated, fields, hides_drafts: request.purpose != Purpose::Fill };
         let mut differing =
             hashed.narrow(rest, &survey.digests, fields.len() == survey.fields.len(), digests::PIECES)?;

@@ -32,6 +32,7 @@ pub struct Inquiry {
     /// `None` for whoever can answer.
     pub peer: Option<Origin>,
     pub insists: bool,
+    pub takes_part: bool,
     pub asked_at: Millis,
     /// No other node has these tables. One that gets them will answer.
     pub is_vain: bool,
@@ -42,7 +43,8 @@ impl Inquiry {
     pub fn open(rest: &mut AtRest<'_>, request: Request, peers: &[Option<Origin>]) -> Result<()> {
         let tables = request.tables.iter().filter_map(|survey| rest.schema.table_named(&survey.table));
         let tables = tables.map(|table| rest.schema.tables[table].id).collect_vec();
-        let (purpose, insists, body) = (request.purpose, request.insists, Letter::Request(request));
+        let Request { purpose, insists, takes_part, .. } = request;
+        let body = Letter::Request(request);
         for &peer in peers {
             let letter = body.finish(rest, SessionBuilder::new(Letter::start(rest.identity, rest.heads)))?;
             rest.memo.inquiries.push(Self {
@@ -51,6 +53,7 @@ impl Inquiry {
                 tables: tables.clone(),
                 peer,
                 insists,
+                takes_part,
                 asked_at: rest.now,
                 is_vain: false,
             });
@@ -94,6 +97,7 @@ impl Node {
             cared(&|care| care.doubt.as_ref().is_some_and(|doubt| doubt.deaf.as_ref().is_some_and(Vec::is_empty)));
         let mut needs =
             vec![(Purpose::Unlogged, None, doubted), (Purpose::Fill, None, cared(&|care| !care.gaps.is_empty()))];
+        needs.push((Purpose::Gather, None, cared(&|care| care.may_lack)));
         if self.memo.images.is_empty() {
             needs.push((Purpose::Load, None, self.awaiting_images()?));
         }
@@ -194,7 +198,8 @@ impl Node {
             });
             let is_stale =
                 !is_taken && !inquiry.is_vain && (store::now(&mut *self.db)? - inquiry.asked_at).abs() > PATIENCE;
-            self.hear_nothing(&inquiry, refusal, is_stale, report)?;
+            let peers = roster.peers(self.identity.origin).map(|peer| Some(peer.origin)).collect_vec();
+            self.hear_nothing(&inquiry, refusal, is_stale, &peers, report)?;
         }
         Ok(())
     }
@@ -249,10 +254,12 @@ impl Node {
         inquiry: &Inquiry,
         refusal: Option<Refusal>,
         is_stale: bool,
+        peers: &[Option<Origin>],
         report: &mut SyncReport,
     ) -> Result<()> {
         let schema = Rc::clone(&self.schema);
         let tables = inquiry.tables.iter().filter_map(|id| schema.table_with_id(*id)).collect_vec();
+        let is_whole = |table: &usize| !self.memo.is_partial(&schema, *table);
         match (refusal, inquiry.purpose) {
             (Some(_), Purpose::Verify) => self.memo.change(&mut *self.db, |memo| {
                 close(memo, inquiry.letter);
@@ -271,18 +278,34 @@ impl Node {
                     Inquiry::open(rest, Request { insists: true, ..request }, &[None])
                 })
             }
+            (Some(Refusal::Partial), Purpose::Unlogged) if !inquiry.is_vain && tables.iter().any(is_whole) => {
+                self.news.push("asked each filtered node for a comparison".to_owned());
+                let tables = tables.iter().copied().filter(is_whole).collect_vec();
+                self.at_rest(report, |rest| {
+                    rest.memo
+                        .inquiries
+                        .retain(|open| !open.takes_part || open.tables.iter().any(|id| !inquiry.tables.contains(id)));
+                    rest.memo.inquiries.iter_mut().for_each(|open| open.is_vain |= open.letter == inquiry.letter);
+                    let request = compare::first_request(rest, inquiry.purpose, &tables)?;
+                    Inquiry::open(rest, Request { insists: true, takes_part: true, ..request }, peers)
+                })
+            }
             // Whatever this node has is all there is.
-            (Some(Refusal::Lacks), Purpose::Fill) => self.at_rest(report, |rest| {
+            (Some(Refusal::Lacks | Refusal::Partial), Purpose::Fill) => self.at_rest(report, |rest| {
                 close(rest.memo, inquiry.letter);
                 tables.iter().try_for_each(|table| compare::publish_gaps(rest, *table))
             }),
-            (Some(Refusal::Lacks), Purpose::Load) => {
+            (Some(refusal @ (Refusal::Lacks | Refusal::Partial)), Purpose::Load) => {
                 let names = tables.iter().map(|table| schema.tables[*table].name()).join(", ");
-                report
-                    .problems
-                    .push(format!("no other node has {names} any more, so this one goes on with the rows that it has"));
+                report.problems.push(format!(
+                    "no other node has all of {names} any more, so this one goes on with the rows that it has"
+                ));
                 self.memo.amend(&mut *self.db, Transaction::Write, |db, memo| {
                     close(memo, inquiry.letter);
+                    // It must not pass for the keeper of rows that it has never had.
+                    tables.iter().for_each(|table| {
+                        memo.care_for(&schema.tables[*table]).is_incomplete |= refusal == Refusal::Partial
+                    });
                     tables.iter().try_for_each(|table| State::Live.store(db, &schema.tables[*table]))
                 })?;
                 self.reload()
@@ -292,7 +315,7 @@ impl Node {
                 memo.inquiries
                     .iter_mut()
                     .filter(|open| open.letter == inquiry.letter)
-                    .for_each(|open| open.is_vain = refusal == Some(Refusal::Lacks));
+                    .for_each(|open| open.is_vain = matches!(refusal, Some(Refusal::Lacks | Refusal::Partial)));
             }),
         }
     }

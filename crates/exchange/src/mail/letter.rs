@@ -44,6 +44,8 @@ pub enum Purpose {
     Load,
     /// To get rows that have moved into a filter.
     Fetch,
+    /// To find the rows that a filtered node should have and has not.
+    Gather,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,6 +53,8 @@ pub struct Request {
     pub purpose: Purpose,
     /// No node is sure of these tables, so one that is not may answer.
     pub insists: bool,
+    /// No other node has all the rows, so one with a filter is to answer for its own.
+    pub takes_part: bool,
     /// The answer is to list rows, however many.
     pub is_final: bool,
     pub tables: Vec<Survey>,

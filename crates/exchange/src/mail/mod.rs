@@ -55,8 +55,10 @@ struct Envelope {
 enum Refusal {
     /// The node does not have the tables or columns.
     Lacks = 1,
+    /// It has only some of their rows.
+    Partial = 2,
     /// It has them, but cannot vouch for them now.
-    Unsure = 2,
+    Unsure = 3,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -76,7 +78,7 @@ impl Hub {
                 request: Some(row.origin(3)?).filter(|request| request.0 < 0),
                 wanted: Some(SessionId { origin: row.origin(3)?, number: row.int(4)? })
                     .filter(|session| session.origin.0 > 0),
-                refusal: [Refusal::Lacks, Refusal::Unsure]
+                refusal: [Refusal::Lacks, Refusal::Partial, Refusal::Unsure]
                     .into_iter()
                     .find(|refusal| row[4].as_int() == Some(*refusal as i64)),
                 taker: row.origin(5).ok().zip(row[6].as_int()),

@@ -8,6 +8,7 @@ use hubcap_capture::sql::SqlFile;
 use hubcap_capture::sql_file;
 use hubcap_engine::{Database, ErrorKind, Row, Transaction};
 use hubcap_model::{Millis, Origin, Value};
+use hubcap_session::codec::Hash;
 use hubcap_session::{Keys, codec};
 use itertools::Itertools;
 use serde::de::DeserializeOwned;
@@ -81,6 +82,7 @@ pub struct Command {
     pub is_for_all: bool,
     ticket: Option<Origin>,
     asked_at: Millis,
+    entered: String,
 }
 
 impl CommandState {
@@ -106,6 +108,7 @@ impl Command {
                 is_for_all: !row[8].is_null(),
                 ticket,
                 asked_at,
+                entered: row[9].to_string(),
             })
         };
         db.query(COMMANDS.get(statement), parameters)?.iter().map(command).collect()
@@ -119,6 +122,13 @@ impl Command {
         )?;
         self.state = state;
         Ok(())
+    }
+
+    /// The same in a backup of the row, so that a request which has run is known again.
+    fn own_ticket(&self, asker: &str) -> Origin {
+        let hash =
+            Hash::of(&codec::to_bytes(&(asker, self.id, &self.node, &self.action, &self.argument, &self.entered)));
+        Origin(hash.0.iter().take(8).fold(0, |number, byte| number << 8 | i64::from(*byte)) | i64::MIN | 1)
     }
 
     fn errand(&self) -> Result<Errand> {
@@ -173,9 +183,12 @@ impl Node {
 
     /// `mail` was read before this is called, so a request that is in it has its row.
     pub(super) fn relay_commands(&mut self, hub: &mut Hub, roster: &Roster, mail: &[Envelope]) -> Result<()> {
-        let (db, Identity { origin: sender, keys, .. }) = (&mut *self.db, &self.identity);
+        let (db, Identity { origin: sender, keys, name, .. }) = (&mut *self.db, &self.identity);
         for command in Command::select(db, "open", &[])?.iter().filter(|command| command.ticket.is_none()) {
-            db.query(COMMANDS.get("give_ticket"), &[Letter::draw_id().into(), roster.now.into(), command.id.into()])?;
+            db.query(
+                COMMANDS.get("give_ticket"),
+                &[command.own_ticket(name).into(), roster.now.into(), command.id.into()],
+            )?;
         }
         let mut open = HashSet::new();
         for mut command in Command::select(db, "open", &[])? {

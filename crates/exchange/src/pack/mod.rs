@@ -187,7 +187,8 @@ impl Packing<'_> {
         let mut push = |key: Key, mut trail: Trail| {
             // Revivals travel all the same, since every node must agree on which rows there are.
             if keeps_local && trail.is_a_change() {
-                (trail, has_strayed) = (Trail::default(), true);
+                // A replica logs only what hubcap itself has done there, and every node does that.
+                (trail, has_strayed) = (Trail::default(), !replicated.plan.scope.is_read_only);
             }
             entries += 1;
             if entries % PROGRESS_STEP == 0 {

@@ -39,7 +39,7 @@ impl Health {
     fn looks(self) -> [&'static str; 3] {
         match self {
             Self::Down => ["down", "×", "silent or failing"],
-            Self::Troubled => ["troubled", "!", "needs a look"],
+            Self::Troubled => ["troubled", "!", "in need of a look"],
             Self::Well => ["well", "", "in step"],
             Self::Unknown => ["unknown", "?", "not heard from"],
         }
@@ -152,10 +152,10 @@ fn table(entries: &[&Entry<'_>], hours: usize, now: Millis) -> Markup {
                         th { (health.badge()) (name) } td { (contact) }
                         td.number { (backlog) } td.number { (held) } td.number { (conflicts) }
                         td {
-                            (bars("lag", &node.history, hours, |hour| hour.lag_minutes as f64))
+                            (bars("lag", &node.history, hours, 120.0, |hour| hour.lag_minutes as f64))
                             span.quiet { @if lag == 0 { "under a minute" } @else { "up to " (span(lag.saturating_mul(60_000))) } }
                         }
-                        td { (bars("traffic", &node.history, hours, |hour| (hour.sent + hour.received) as f64)) span.quiet { (HumanBytes(bytes as u64)) } }
+                        td { (bars("traffic", &node.history, hours, 1.0, |hour| (hour.sent + hour.received) as f64)) span.quiet { (HumanBytes(bytes as u64)) } }
                         td { (skew) } td { (version) } td.error { (error) }
                     }
                 }
@@ -164,9 +164,9 @@ fn table(entries: &[&Entry<'_>], hours: usize, now: Millis) -> Markup {
     }
 }
 
-/// A bar for each hour, with this one at the right, scaled to the highest.
-fn bars(class: &str, history: &[Pulse], hours: usize, height: impl Fn(&Pulse) -> f64) -> Markup {
-    let highest = history.iter().map(&height).fold(1.0, f64::max);
+/// A bar for each hour, with this one at the right, scaled to the highest or to `least_scale`.
+fn bars(class: &str, history: &[Pulse], hours: usize, least_scale: f64, height: impl Fn(&Pulse) -> f64) -> Markup {
+    let highest = history.iter().map(&height).fold(least_scale, f64::max);
     let steps = history.iter().map(|hour| (20.0 - 20.0 * height(hour) / highest).floor()).dedup_with_count();
     let path =
         format!("M{} 20{}V20z", hours - history.len(), steps.map(|(width, top)| format!("V{top}h{width}")).format(""));
