@@ -12,6 +12,7 @@ from typing import Protocol
 
 import crowd
 import hubcap
+import on_foxpro
 import running
 import wide
 from on_firebird import Firebird
@@ -108,10 +109,15 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--alone", action="store_true", help="time hubcap without its peers")
     parser.add_argument("--wide", nargs="*", choices=SHAPES, help="time every command on these shapes, or on all")
-    parser.add_argument("--scale", type=float, default=1, help="multiplies the sizes of --wide")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the sizes of --wide and --foxpro")
     parser.add_argument("--crowd", type=int, metavar="NODES", help="time this many SQLite nodes on a PostgreSQL hub")
     parser.add_argument("--running", action="store_true", help="time two nodes under `hubcap run`")
+    parser.add_argument("--foxpro", action="store_true", help="time a folder of DBF files")
     arguments = parser.parse_args()
+    if arguments.foxpro:
+        with scratch() as folder:
+            on_foxpro.measure(round(500_000 * arguments.scale), folder)
+        return
     if arguments.running:
         with scratch() as folder:
             running.measure(folder)

@@ -49,9 +49,13 @@ fn accounting(net: &mut Net) {
 }
 
 fn run_page(net: &Net, name: &str) -> Run {
+    Run::of(command(net.dir.path(), &["demo", "."])).expect(0);
+    run_recipes(net, name)
+}
+
+pub fn run_recipes(net: &Net, name: &str) -> Run {
     let page = std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs").join(name)).unwrap();
     let recipes: String = page.split("```sh\n").skip(1).map(|block| block.split_once("```").unwrap().0).collect();
-    Run::of(command(net.dir.path(), &["demo", "."])).expect(0);
     let mut shell = with_binary(net, Command::new("sh"));
     shell.args(["-exc", &recipes]).current_dir(net.dir.path());
     Run::of(shell).expect(0)

@@ -3,6 +3,7 @@
 mod backups;
 mod conformance;
 mod examples;
+mod foxpro;
 mod harness;
 mod proxy;
 mod samples;
@@ -60,6 +61,7 @@ fn main() {
     let lanes: Case = ("ranges_and_lanes_spend_few_ids", servers::mixed::ranges_and_lanes_spend_few_ids);
     trials.push(trial("mixed", &[Engine::POSTGRES, Engine::MARIADB, Engine::MYSQL], &lanes));
     trials.extend(examples::CASES.iter().map(|case| trial("examples", &[Engine::SQLITE], case)));
+    trials.extend(foxpro::ALL.iter().copied().flatten().map(|case| trial("foxpro", &[Engine::SQLITE], case)));
     trials.extend(samples::trials());
     let employee: Case = ("employee_on_two_firebirds_and_postgres", samples::employee_on_two_firebirds_and_postgres);
     trials.push(trial("samples::firebird", &[Engine::FIREBIRD], &employee));
@@ -70,6 +72,8 @@ fn main() {
 fn trial(group: &str, engines: &[Engine], &(name, case): &Case) -> Trial {
     let absent = engines.iter().find(|engine| !engine.is_available());
     let skipped = absent.map(|engine| format!(" (skipped: no {} server; use tests/run)", engine.name));
+    let lacks_readers = group.contains("foxpro") && !*foxpro::HAS_READERS;
+    let skipped = skipped.or(lacks_readers.then(|| " (skipped: no dbfread or XBase; use tests/run)".to_owned()));
     let engines = engines.to_vec();
     let run = move || {
         case(&mut Net::new(&engines));

@@ -9,10 +9,11 @@ use hubcap_model::Dialect;
 use itertools::Itertools;
 use libtest_mimic::Trial;
 
+use crate::foxpro::samples as dbf;
 use crate::harness::{Db, Engine, Net, plain, settle};
 use crate::servers::firebird::{isql, native_address, recreate};
 
-fn data() -> PathBuf {
+pub fn data() -> PathBuf {
     std::env::var_os("HUBCAP_TEST_DATA")
         .map_or_else(|| Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data"), PathBuf::from)
 }
@@ -21,6 +22,7 @@ pub fn trials() -> Vec<Trial> {
     let (sqlite, postgres, mariadb) = (Engine::SQLITE, Engine::POSTGRES, Engine::MARIADB);
     let moved: crate::Case = ("chinook_moves_from_postgres", chinook_moves_from_postgres);
     let rentals: crate::Case = ("sakila_takes_rentals_at_two_nodes", sakila_takes_rentals_at_two_nodes);
+    let container: crate::Case = ("a_container_moves_and_stays_in_step", dbf::a_container_moves_and_stays_in_step);
     let cases: &[(&str, &[Engine], crate::Case)] = &[
         ("sqlite", &[sqlite], ("chinook_on_three_nodes", chinook_on_three_nodes)),
         ("sqlite_hub", &[sqlite, postgres, mariadb], moved),
@@ -29,6 +31,12 @@ pub fn trials() -> Vec<Trial> {
         ("sqlite", &[sqlite], rentals),
         ("postgres", &[postgres], rentals),
         ("mariadb", &[mariadb], rentals),
+        ("foxpro", &[sqlite], ("real_tables_read_as_dbfread_reads_them", dbf::real_tables_read_as_dbfread_reads_them)),
+        ("foxpro", &[sqlite], ("varchars_mazovia_and_dbase_memos", dbf::varchars_mazovia_and_dbase_memos)),
+        ("foxpro", &[sqlite], ("a_containers_own_index_is_understood", dbf::a_containers_own_index_is_understood)),
+        ("foxpro::sqlite", &[sqlite], container),
+        ("foxpro::mariadb", &[mariadb], container),
+        ("foxpro::postgres", &[postgres], container),
     ];
     let trial = |(group, engines, case): &(&str, &[Engine], crate::Case)| match data().is_dir() {
         true => crate::trial(&format!("samples::{group}"), engines, case),

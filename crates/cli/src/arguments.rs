@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use hubcap_engine::Address;
+use hubcap_engine::FileSettings;
 use hubcap_exchange::{BusinessHours, Caps, SyncOptions};
 use hubcap_model::Millis;
 
@@ -126,5 +127,22 @@ impl From<Existing> for hubcap_exchange::Existing {
             Existing::Merge => Self::Merge,
             Existing::Replace => Self::Replace,
         }
+    }
+}
+
+/// What a database does not say of itself.
+#[derive(clap::Args)]
+pub struct Reading {
+    /// What text is in: for DBF files, in place of their headers' code page; on Firebird, for CHARACTER SET NONE
+    #[arg(long, value_name = "NAME")]
+    encoding: Option<String>,
+    /// For a DBF table without a primary key or candidate index: the fields that tell its records apart
+    #[arg(long = "key", value_name = "T=C1,C2")]
+    keys: Vec<String>,
+}
+
+impl Reading {
+    pub fn settings(self, write: bool) -> FileSettings {
+        FileSettings { keys: self.keys, encoding: self.encoding, write }
     }
 }

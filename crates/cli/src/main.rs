@@ -34,7 +34,7 @@ Examples:
   hubcap sync shop1.db --quiet
 
 DB and HUB are a SQLite file's path, postgres://user@host:port/db, mysql://user@host:port/db
-or firebird://user@host:port/path-or-alias.
+or firebird://user@host:port/path-or-alias. DB may also be dbf:FOLDER.
 
 Exit status:
   0  done

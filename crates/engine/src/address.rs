@@ -10,6 +10,7 @@ use hubcap_model::Dialect;
 use itertools::Itertools;
 
 use crate::ErrorKind;
+use crate::dbf::{self, Mirrored};
 use crate::firebird::Firebird;
 use crate::mysql::Mysql;
 use crate::postgres::Postgres;
@@ -24,6 +25,8 @@ const NODE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 #[derive(Clone, Debug, PartialEq)]
 pub enum Address {
     Sqlite(PathBuf),
+    /// A folder of tables.
+    Dbf(PathBuf),
     Server(Box<Server>),
 }
 
@@ -38,12 +41,20 @@ pub enum Open {
 
 impl Address {
     pub fn parse(text: &str) -> Result<Self> {
-        const KINDS: &str =
-            "give a SQLite file's path, or SCHEME://user@host/database with the scheme postgres, mysql or firebird";
+        const KINDS: &str = "give a SQLite file's path, dbf:FOLDER, or SCHEME://user@host/database with the scheme postgres, mysql or firebird";
         ensure!(!text.trim().is_empty(), "the address is empty; {KINDS}");
-        let Some((scheme, rest)) =
-            text.trim().split_once("://").or(text.split_once(':').filter(|(scheme, _)| *scheme == "dbf"))
-        else {
+        if let Some((_, folder)) = text.trim().split_once(':').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("dbf"))
+        {
+            // The mirror is named after the folder, however that is spelled.
+            let folder = std::path::absolute(folder.trim()).context("name a folder after dbf:")?;
+            let folder = dunce::canonicalize(&folder).unwrap_or(folder);
+            ensure!(
+                folder.file_name().is_some(),
+                "the mirror goes beside the folder, so it cannot be a drive's root; name the folder by a longer path"
+            );
+            return Ok(Self::Dbf(folder));
+        }
+        let Some((scheme, rest)) = text.trim().split_once("://") else {
             // As a path it would be shown, password and all.
             let is_mistyped = ["postgres", "postgresql", "mysql", "mariadb", "firebird"]
                 .iter()
@@ -71,6 +82,8 @@ impl Address {
     fn connect(&self, open: Open, is_hub: bool) -> Result<Box<dyn Database>> {
         let server = match self {
             Self::Sqlite(path) => return Ok(Box::new(Sqlite::open(path, open)?)),
+            Self::Dbf(_) if is_hub => bail!("a folder of DBF files cannot be a hub; use a SQLite file or a server"),
+            Self::Dbf(path) => return Ok(Box::new(Mirrored::open(path, open)?)),
             Self::Server(server) => server,
         };
         let timeout = server.timeout.unwrap_or(if is_hub { HUB_TIMEOUT } else { NODE_TIMEOUT });
@@ -92,10 +105,10 @@ impl Address {
         matches!(self, Self::Server(server) if server.hosts().count() > 1)
     }
 
-    /// The database's file, if it is one.
+    /// The database's file or folder, if it is one.
     pub fn file(&self) -> Option<&Path> {
         match self {
-            Self::Sqlite(path) => Some(path),
+            Self::Sqlite(path) | Self::Dbf(path) => Some(path),
             Self::Server(_) => None,
         }
     }
@@ -108,12 +121,12 @@ impl Address {
         }
     }
 
-    /// Removes what [`Database::lock_run`] left on disk.
-    pub fn remove_lock(&self) {
-        if let Some(Ok(path)) = self.file().map(crate::sqlite::lock_path) {
-            // An empty file that stays behind does no harm.
-            let _ = std::fs::remove_file(path);
-        }
+    /// Removes the files that hubcap has kept beside a database, once they are empty and closed.
+    pub fn tidy_up(&self) {
+        let mirror = if let Self::Dbf(folder) = self { Some(dbf::beside(folder, "db")) } else { None };
+        let lock = mirror.as_deref().or(self.file()).and_then(|file| crate::sqlite::lock_path(file).ok());
+        // One that stays behind does no harm.
+        lock.into_iter().chain(mirror).for_each(|path| _ = std::fs::remove_file(path));
     }
 }
 
@@ -122,6 +135,7 @@ impl fmt::Display for Address {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Sqlite(path) => path.display().fmt(out),
+            Self::Dbf(path) => write!(out, "dbf:{}", path.display()),
             Self::Server(server) => server.fmt(out),
         }
     }

@@ -52,7 +52,7 @@ impl Catalogue {
 
 /// An application may have an `rpl_…` table of its own, which `uninstall` must leave alone.
 pub fn is_own_table(name: &str) -> bool {
-    const STATE: [&str; 19] = [
+    const STATE: [&str; 21] = [
         "tables",
         "fields",
         "filters",
@@ -72,6 +72,8 @@ pub fn is_own_table(name: &str) -> bool {
         "hub_mail",
         "lock",
         "gate",
+        "folder",
+        "records",
     ];
     name.to_lowercase().strip_prefix("rpl_").is_some_and(|rest| {
         let numbered = rest.strip_prefix("log_").or(rest.strip_prefix("undo_"));

@@ -8,7 +8,7 @@ use hubcap_model::Column;
 use hubcap_model::{Dialect, Key, Table, Value};
 use hubcap_session::Definition;
 
-use crate::{Catalogue, Creation, OwnTrigger};
+use crate::{Catalogue, Creation, Files, OwnTrigger};
 
 /// The step of a server that counts in strides, and so the number of lanes.
 pub const STRIDE: u32 = 32;
@@ -148,6 +148,11 @@ pub trait Database {
 
     fn capabilities(&self) -> Capabilities;
 
+    /// The files that the database mirrors, if it is a mirror. Their tables cannot be created or altered.
+    fn files(&mut self) -> Option<&mut dyn Files> {
+        None
+    }
+
     /// What the placeholders in `sql/common` stand for.
     fn types(&self) -> SqlFile;
 
@@ -239,6 +244,11 @@ pub trait Database {
     fn begin_apply(&mut self, tables: &[Replicated], catalogue: &Catalogue) -> Result<()>;
 
     fn end_apply(&mut self) -> Result<()>;
+
+    /// Whether the counter of `table` is hubcap's to move just now.
+    fn sets_counter(&mut self, _table: &Table) -> bool {
+        true
+    }
 
     /// The id that each auto-numbered column would get next.
     fn next_ids(&mut self, columns: &[(&Table, usize)]) -> Result<Vec<i64>>;

@@ -4,8 +4,10 @@
 mod address;
 mod catalogue;
 mod database;
+mod dbf;
 mod ddl;
 mod error;
+mod files;
 mod firebird;
 mod mysql;
 mod passwords;
@@ -18,3 +20,4 @@ pub use catalogue::{Catalogue, OwnTrigger, STATUS_VIEW, is_own_table};
 pub use database::*;
 pub use ddl::Creation;
 pub use error::{DbError, ErrorKind};
+pub use files::{FileSettings, Files, Remarks};

@@ -1,8 +1,8 @@
 //! Check: what would replicate and what would not, without changing anything.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use hubcap_capture::{Direction, TableConfig, side_effects};
-use hubcap_engine::{Address, Catalogue, Database, Open};
+use hubcap_engine::{Address, Catalogue, Database, FileSettings, Open};
 use hubcap_model::{Table, Trigger};
 use itertools::Itertools;
 
@@ -27,15 +27,18 @@ pub fn obstacle(db: &mut dyn Database, table: &Table) -> Result<Option<String>> 
     if let Some(obstacle) = hubcap_capture::obstacle(table) {
         return Ok(Some(obstacle));
     }
+    if let Some(files) = db.files() {
+        return files.obstacle(table);
+    }
     let nulls = rows::null_keys(db, table, &table.usable_key().unwrap_or_default())?;
     Ok((nulls > 0).then(|| format!("{nulls} of its rows have NULL in the key; give them a key")))
 }
 
-/// `encoding` is as for `install`.
-pub fn check(address: &Address, encoding: Option<&str>) -> Result<CheckReport> {
+pub fn check(address: &Address, settings: &FileSettings) -> Result<CheckReport> {
     let mut db = address.open(Open::Existing).with_context(|| address.to_string())?;
     let node = Identity::read(&mut *db).with_context(|| address.to_string())?.map(|identity| identity.name);
-    encoding.iter().try_for_each(|name| db.set_encoding(name))?;
+    settings.encoding.iter().try_for_each(|name| db.set_encoding(name))?;
+    configure_files(&mut *db, settings, node.is_none())?;
     let catalogue = db.catalogue().with_context(|| address.to_string())?;
     let mut report = CheckReport { node, ..CheckReport::default() };
     let listed = config::read(&mut *db, &catalogue).unwrap_or_else(|error| {
@@ -61,6 +64,9 @@ pub fn check(address: &Address, encoding: Option<&str>) -> Result<CheckReport> {
                 Ok(plan) => {
                     report.advice.extend(likely_counters(table, &plan, &catalogue.tables));
                     report.advice.extend(unknown_generator(table, &plan, &catalogue));
+                    report
+                        .advice
+                        .extend(db.files().map(|files| files.notes(table, true)).transpose()?.into_iter().flatten());
                     report.replicated.push((name, describe(table, &plan)));
                 }
                 Err(error) => report.problems.push(format!("{error:#}")),
@@ -81,6 +87,15 @@ pub fn check(address: &Address, encoding: Option<&str>) -> Result<CheckReport> {
             .extend(Node::open_to_read(address).map_or_else(|error| vec![format!("{error:#}")], |node| node.drift()));
     }
     Ok(report)
+}
+
+pub fn configure_files(db: &mut dyn Database, settings: &FileSettings, may_change: bool) -> Result<()> {
+    match db.files() {
+        Some(files) if may_change => files.configure(settings),
+        Some(_) => Ok(()),
+        None if settings.keys.is_empty() && !settings.write => Ok(()),
+        None => bail!("--key and --write are for a folder of DBF files, which is named as dbf:FOLDER"),
+    }
 }
 
 pub fn lasting_side_effects(db: &dyn Database, replicated: &[&Table], catalogue: &Catalogue) -> Vec<String> {

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use hubcap_capture::Replicated;
+use hubcap_engine::Remarks;
 use hubcap_model::Millis;
 use itertools::Itertools;
 
@@ -45,7 +46,11 @@ impl Node {
 
     /// What needs a person, whatever this run has done.
     pub(crate) fn standing_problems(&mut self) -> Result<Vec<String>> {
-        Ok(self.unverified().into_iter().chain(self.stranded_rows()?).collect())
+        Ok(self.unverified().into_iter().chain(self.stranded_rows()?).chain(self.remarks()?.problems).collect())
+    }
+
+    fn remarks(&mut self) -> Result<Remarks> {
+        self.db.files().map_or(Ok(Remarks::default()), |files| files.remarks())
     }
 
     fn unverified(&self) -> Vec<String> {
@@ -81,9 +86,9 @@ impl Node {
         }))
     }
 
-    /// What keeps this node from replicating until a peer has synced.
+    /// What keeps this node from replicating until a peer has synced, or a program has let go of a file.
     pub(crate) fn waiting(&mut self) -> Result<Vec<String>> {
-        let mut lines = Vec::new();
+        let mut lines = self.remarks()?.waiting;
         if let Some(recovery) = &self.memo.recovery {
             let name = self
                 .memo

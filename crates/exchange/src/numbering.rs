@@ -161,7 +161,8 @@ impl Node {
     /// Moves each counter to ids of this node's own, clear of those that `incoming` brings. Says what it changed.
     pub(crate) fn arrange_ids(&mut self, incoming: &[&Header], is_first_time: bool) -> Result<Vec<String>> {
         let schema = Rc::clone(&self.schema);
-        let (counters, mut notes) = counters(&*self.db, &schema);
+        let (mut counters, mut notes) = counters(&*self.db, &schema);
+        counters.retain(|counter| self.db.sets_counter(counter.definition));
         if counters.is_empty() || self.identity.slot == Identity::NO_SLOT {
             return Ok(notes);
         }
@@ -234,6 +235,9 @@ impl Node {
             .iter()
             .filter(|counter| self.schema.tables[counter.table].key == [counter.column])
         {
+            if !db.sets_counter(counter.definition) {
+                continue;
+            }
             let next = db.next_ids(&[(counter.definition, counter.column)])?[0];
             let own = self
                 .identity
@@ -327,7 +331,8 @@ impl Node {
 
     /// A counter that stays put could run into the ids that other nodes have left here.
     pub(crate) fn release_ids(&mut self) -> Result<()> {
-        let (counters, _) = counters(&*self.db, &self.schema);
+        let (mut counters, _) = counters(&*self.db, &self.schema);
+        counters.retain(|counter| self.db.sets_counter(counter.definition));
         for counter in &counters {
             let next = self.db.next_ids(&[(counter.definition, counter.column)])?[0];
             let highest = rows::highest(&mut *self.db, counter.definition, counter.column, 0..i64::MAX)?;

@@ -115,6 +115,7 @@ impl Node {
     pub fn sync(&mut self, options: &SyncOptions) -> Result<SyncReport> {
         let (mut report, began) = (SyncReport::default(), Instant::now());
         self.allowance = Allowance::of(options.caps.clone());
+        self.scan_files()?;
         self.arrange_ids(&[], false)?;
         self.finish_slices(&mut report)?;
         self.follow_scopes()?;

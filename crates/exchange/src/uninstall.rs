@@ -70,7 +70,8 @@ pub fn uninstall(address: &Address, copy: bool, force: bool, observer: Rc<dyn Ob
         }
         Ok(())
     })?;
-    address.remove_lock();
+    drop(own);
+    address.tidy_up();
     Ok(report)
 }
 

@@ -28,6 +28,7 @@ pub struct Lookout {
     hub_look: String,
     /// What the hub showed before the last sync.
     mark: Vec<Row>,
+    file_stamp: Option<u64>,
 }
 
 impl Lookout {
@@ -35,7 +36,7 @@ impl Lookout {
         let node = Node::open_to_read(address)?;
         let hub = node.connect_hub(hub)?;
         let hub_look = store::in_dialect(&*hub.db, hub::SQL.get("glance"));
-        Ok(Self { node, hub, local_looks: Vec::new(), hub_look, mark: Vec::new() })
+        Ok(Self { node, hub, local_looks: Vec::new(), hub_look, mark: Vec::new(), file_stamp: None })
     }
 
     /// Follows a sync, which may have changed the tables.
@@ -53,6 +54,8 @@ impl Lookout {
         let origin = Value::from(self.node.identity.origin);
         let mark = self.hub.db.query(&self.hub_look, &[origin.clone(), origin])?;
         let mut has_news = std::mem::replace(&mut self.mark, mark) != self.mark;
+        let stamp = self.node.db.files().map(|files| files.stamp()).transpose()?;
+        has_news |= std::mem::replace(&mut self.file_stamp, stamp) != stamp;
         for sql in &self.local_looks {
             has_news = has_news || self.node.db.query(sql, &[])?.iter().flatten().any(|flag| *flag == Value::Int(1));
         }

@@ -17,5 +17,5 @@ pub use conflict::{Conflict, Loss, Note};
 pub use header::*;
 pub use keys::{Keys, Secret, WrongKey};
 pub use receipts::{ReceiptWriter, Receipts};
-pub use sorter::Sorter;
+pub use sorter::{Fold, Sorter};
 pub use trail::Trail;

@@ -2,6 +2,7 @@ use anyhow::Result;
 use hubcap_engine::Address;
 use itertools::Itertools;
 
+use crate::arguments::Reading;
 use crate::exit::Exit;
 use crate::output::{print_table, say};
 
@@ -10,14 +11,13 @@ use crate::output::{print_table, say};
 #[command(after_help = "Example:\n  hubcap check shop1.db")]
 pub struct Check {
     db: String,
-    /// On Firebird: what text declared as CHARACTER SET NONE really is, such as WIN1251
-    #[arg(long, value_name = "NAME")]
-    encoding: Option<String>,
+    #[command(flatten)]
+    reading: Reading,
 }
 
 impl Check {
     pub fn run(self) -> Result<Exit> {
-        let report = hubcap_exchange::check(&Address::parse(&self.db)?, self.encoding.as_deref())?;
+        let report = hubcap_exchange::check(&Address::parse(&self.db)?, &self.reading.settings(false))?;
         let headings = match &report.node {
             Some(node) => [format!("Node {node} replicates:"), "It does not replicate:".to_owned()],
             None => ["Would replicate:".to_owned(), "Would not replicate:".to_owned()],

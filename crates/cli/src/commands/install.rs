@@ -5,6 +5,7 @@ use hubcap_engine::Address;
 use hubcap_exchange::{InstallOptions, InstallReport, Selection};
 
 use crate::arguments::Existing;
+use crate::arguments::Reading;
 use crate::exit::Exit;
 use crate::output::{count, say};
 use crate::progress::Progress;
@@ -20,6 +21,7 @@ Examples:
   hubcap install shop3.db --hub hub.db --node shop3 --existing merge --renumber sale
   hubcap install shop5.db --hub hub.db --node shop5 --where sale.shop=5 --direction product=receive
   hubcap install reports.db --hub hub.db --node reports --replica
+  hubcap install dbf:data --hub hub.db --node foxpro --key sale=shop,number --write
   hubcap install copy.db --node shop4 --clone
   hubcap install shop1.db")]
 pub struct Install {
@@ -69,9 +71,11 @@ pub struct Install {
     /// On Firebird: the generator that the application takes T's key from, where no trigger shows it
     #[arg(long = "generator", value_name = "T=GENERATOR")]
     generators: Vec<String>,
-    /// On Firebird: what text declared as CHARACTER SET NONE really is, such as WIN1251
-    #[arg(long, value_name = "NAME")]
-    encoding: Option<String>,
+    #[command(flatten)]
+    reading: Reading,
+    /// For DBF files: write other nodes' changes to them; without this the node only sends
+    #[arg(long)]
+    write: bool,
     /// Every server's 32-bit keys have been widened to BIGINT, so ids may pass that limit
     #[arg(long)]
     wide_ids: bool,
@@ -117,7 +121,8 @@ impl Install {
             move_hub,
             add_columns,
             archive,
-            encoding,
+            reading,
+            write,
             key_file,
             dry_run,
             ..
@@ -149,7 +154,7 @@ impl Install {
                 node,
                 selection,
                 archive,
-                encoding,
+                files: reading.settings(write),
                 key_file,
                 from,
                 clone,

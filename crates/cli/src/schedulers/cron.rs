@@ -15,7 +15,7 @@ pub fn line(job: &Job) -> Result<String> {
         1 => "* * * * *".to_owned(),
         minutes @ ..60 if 60 % minutes == 0 => format!("*/{minutes} * * * *"),
         60 => "0 * * * *".to_owned(),
-        minutes @ ..DAY if minutes % 60 == 0 && DAY % minutes == 0 => format!("0 */{} * * *", minutes / 60),
+        minutes @ ..DAY if minutes % 60 == 0 && DAY.is_multiple_of(minutes) => format!("0 */{} * * *", minutes / 60),
         DAY => "0 0 * * *".to_owned(),
         minutes if minutes == 7 * DAY => "0 0 * * 0".to_owned(),
         _ => {

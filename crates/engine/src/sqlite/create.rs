@@ -50,7 +50,7 @@ pub fn kind_of(declared: &str) -> Kind {
 }
 
 /// A declared type whose affinity changes none of the values of `kind`.
-fn declare(kind: &Kind) -> String {
+pub fn declare(kind: &Kind) -> String {
     match kind {
         Kind::Bool => "BOOLEAN".to_owned(),
         // Without a type, a value above the signed range stays the text that it arrives as.

@@ -28,6 +28,8 @@ use crate::{
 };
 use errors::Classify;
 
+pub use create::{column_definition, declare};
+
 /// How long to wait for the application's lock before leaving the work to the next run.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 

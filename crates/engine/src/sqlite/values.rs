@@ -74,7 +74,7 @@ pub fn read_only(connection: &Connection, query: &ReadOnly<'_>, sink: RowSink<'_
     connection.execute_batch("PRAGMA query_only = ON").classify()?;
     let mut statement = connection.prepare(query.sql).classify()?;
     query.check(statement.parameter_count(), statement.readonly() && statement.column_count() > 0)?;
-    let names = statement.column_names().into_iter().map(str::to_owned).collect();
+    let names = statement.column_names().map(str::to_owned).collect();
     // Only a column converts text that it is compared with, so what spells a number is bound as one.
     let typed = |text: &String| {
         let numbers = [text.parse().map(Value::Int).ok(), text.parse().map(Value::Real).ok()];

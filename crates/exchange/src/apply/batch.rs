@@ -256,7 +256,7 @@ impl Node {
     }
 
     /// Keys move before anything else is written, and what that leaves in memory cannot be saved.
-    fn slice_name(&self, work: &Work<'_>) -> Option<Sliced> {
+    fn slice_name(&mut self, work: &Work<'_>) -> Option<Sliced> {
         let name = match work {
             Work::Sessions([Sealed { header, .. }])
                 if header.blobs().all(|blob| blob.rekeys == 0) && slices::is_large(std::slice::from_ref(header)) =>
@@ -266,7 +266,8 @@ impl Node {
             Work::Adoption(adoption) => adoption.slice_name(&self.schema)?,
             _ => return None,
         };
-        self.db.capabilities().single_writer.then_some(name)
+        // Nobody waits for a mirror, and its files stay locked throughout.
+        (self.db.capabilities().single_writer && self.db.files().is_none()).then_some(name)
     }
 
     fn apply_within(&mut self, work: &Work<'_>, batch: &mut Batch) -> Result<()> {
@@ -322,6 +323,7 @@ impl Node {
             Slot::Memo.write(&mut *self.db, &batch.memo)?;
         }
         batch.memo.save(&mut *self.db, &self.memo)?;
+        self.db.files().map_or(Ok(()), |files| files.flush())?;
         self.observer.reached("apply.before_commit")
     }
 
@@ -379,7 +381,6 @@ impl Node {
         }
         let is_sifted = (0..incoming.len())
             .map(|table| schema.is_subset(table) || (batch.is_adoption && self.memo.is_partial(schema, table)));
-        let (pending, now) = (logs::all_pending(db, &schema.logs)?, store::now(db)?);
         let mut ledger = Ledger { found: pass.found, ..Ledger::load(db, schema)? };
         let first = pass.sessions.first().map(|session| session.id);
         let resumed = self.memo.slice.clone().filter(|slice| slice.pass == first);
@@ -390,6 +391,12 @@ impl Node {
             position.map(|position| Slicing { position, memo: &self.memo, turn: &mut self.turn, has_committed: false });
         pass.steps.into_iter().for_each(|(table, key, step)| ledger.waiting.add(table, key, step));
         let had_steps = ledger.waiting.tables.iter().map(|steps| !steps.is_empty()).collect_vec();
+        let written = (0..incoming.len()).filter(|table| !incoming[*table].is_empty() || had_steps[*table]);
+        if let Some(files) = db.files() {
+            let may_lose_rows = schema.subsets().into_iter().filter(|_| !ledger.crossings.leaving.is_empty());
+            files.hold(&written.clone().chain(may_lose_rows).map(|table| &schema.tables[table]).collect_vec())?;
+        }
+        let (pending, now) = (logs::all_pending(db, &schema.logs)?, store::now(db)?);
         db.begin_apply(&schema.tables, &schema.catalogue)?;
         let mut applying = Applying {
             db,
@@ -435,7 +442,6 @@ impl Node {
             Slot::Purge.clear(db)?;
         }
         db.end_apply()?;
-        let written = (0..incoming.len()).filter(|table| !incoming[*table].is_empty() || had_steps[*table]);
         truncation::watch(db, schema, &mut batch.memo, written, Moment::Apply)?;
         let (new_conflicts, has_entries) = ledger.save(db, schema, &batch.heads, now)?;
         batch.new_conflicts += stored_early + new_conflicts;

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
-use hubcap_engine::{Address, Database, Open, Transaction};
+use hubcap_engine::{Address, Database, FileSettings, Open, Transaction};
 use hubcap_session::{Header, Keys};
 use itertools::Itertools;
 
@@ -27,7 +27,7 @@ use crate::shelf::{Shelf, Span};
 use crate::snapshot::SnapshotFile;
 use crate::timeline::Timeline;
 use crate::truncation::{self, Moment};
-use crate::{Observer, SyncOptions, SyncReport, numbering, rows, triggers};
+use crate::{Observer, SyncOptions, SyncReport, check, numbering, rows, triggers};
 use setup::Setup;
 
 pub use selection::Selection;
@@ -38,8 +38,8 @@ pub struct InstallOptions {
     pub node: Option<String>,
     pub selection: Selection,
     pub archive: Option<PathBuf>,
-    /// What text without a declared character set is in.
-    pub encoding: Option<String>,
+    /// Its encoding is also for Firebird's text without a declared character set.
+    pub files: FileSettings,
     pub key_file: Option<PathBuf>,
     /// A file that `snapshot` has made for this node.
     pub from: Option<PathBuf>,
@@ -107,7 +107,7 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
     if let Some(archive) = &options.archive {
         identity.archive = Some(std::path::absolute(archive)?);
     }
-    if let Some(typed) = &options.encoding {
+    if let Some(typed) = &options.files.encoding {
         let known = identity.encoding.get_or_insert_with(|| typed.trim().to_uppercase());
         ensure!(
             known.eq_ignore_ascii_case(typed.trim()),
@@ -116,6 +116,12 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
         db.set_encoding(known)?;
     }
 
+    ensure!(
+        db.files().is_none() || !(identity.is_replica || options.add_columns),
+        "hubcap cannot alter a DBF file or refuse a program's writes to it; leave out --replica and --add-columns"
+    );
+    check::configure_files(&mut *db, &options.files, is_new || !options.dry_run)
+        .with_context(|| address.to_string())?;
     let setup = Setup::plan(&mut *db, &options.selection, &published, is_new, identity.is_replica)?;
     if setup.schema.tables.is_empty() && is_new {
         if address.file().is_some_and(|file| !file.exists()) {
@@ -159,6 +165,7 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
         db = address.open(Open::OrCreate)?;
         db.lock_run().with_context(|| address.to_string())?;
         identity.encoding.iter().try_for_each(|name| db.set_encoding(name))?;
+        check::configure_files(&mut *db, &options.files, true)?;
     }
     observer.reached("install.before_commit")?;
     setup.carry_out(&mut *db, &identity, is_new).with_context(|| address.to_string())?;
@@ -167,6 +174,7 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
     let advice = options.hub.iter().chain([address]).filter_map(Address::password_advice).unique();
     report.notes.extend(advice.map(|advice| format!("No password is stored. For runs without one, {advice}.")));
     let mut node = Node::load(db, address, observer)?;
+    node.scan_files()?;
     let live = node.tables_in(State::Live).into_iter();
     node.memo.amend(&mut *node.db, Transaction::Snapshot, |db, memo| {
         truncation::watch(db, &node.schema, memo, live, Moment::Look)
@@ -293,7 +301,7 @@ fn revisit(
     match Node::connect(address, Rc::clone(observer), false) {
         Ok(mut node) => {
             let published = Published::read(&mut *node.db)?;
-            let additions = if options.add_columns {
+            let additions = if options.add_columns && node.db.files().is_none() {
                 columns::additions(&mut *node.db, &node.schema, &published)?
             } else {
                 Vec::new()

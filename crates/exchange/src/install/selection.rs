@@ -65,7 +65,12 @@ impl Selection {
         };
         let find = |typed: &str| known(typed).ok_or_else(|| unknown_table(catalogue, typed));
         let excluded = self.exclude.iter().map(|typed| find(typed)).collect::<Result<Vec<_>>>()?;
-        if self.all {
+        // A folder that shares no table with the network can only have come to publish its own.
+        let has_only_news = db.files().is_some()
+            && is_new
+            && self.tables.is_empty()
+            && published.names().all(|name| catalogue.table(name).is_none());
+        if self.all || has_only_news {
             for table in catalogue.tables.iter().filter(|table| !excluded.contains(&table.name)) {
                 match crate::check::obstacle(db, table)? {
                     Some(obstacle) => chosen.left_out.push((table.name.clone(), obstacle)),

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use hubcap_capture::sql::SqlFile;
-use hubcap_capture::{Replicated, TableConfig, sql_file};
+use hubcap_capture::{Direction, Replicated, TableConfig, sql_file};
 use hubcap_engine::{Catalogue, Creation, Database, Transaction};
 use hubcap_session::{Definition, Occasion};
 use itertools::Itertools;
@@ -58,6 +58,13 @@ impl Setup {
                 (config.table, "the network does not have it, and a replica publishes nothing".to_owned())
             }),
         );
+        let only_sends = db.files().map(|files| files.writes()).transpose()? == Some(false);
+        if db.files().is_some() {
+            let absent = configs.extract_if(.., |config| catalogue.table(&config.table).is_none());
+            left_out.extend(
+                absent.map(|config| (config.table, "the folder has no such table, and hubcap creates none".to_owned())),
+            );
+        }
         let rights =
             db.missing_rights(&configs.iter().filter_map(|config| catalogue.table(&config.table)).collect_vec())?;
         if !rights.is_empty() {
@@ -123,6 +130,10 @@ impl Setup {
             }
             plan.has_wide_ids |= selection.wide_ids;
             plan.scope.is_read_only = is_replica;
+            if only_sends {
+                plan.scope.direction = Direction::Send;
+            }
+            notes.extend(db.files().map(|files| files.notes(table, false)).transpose()?.into_iter().flatten());
             scopes.extend(captured.as_ref().map(|old| (id, old.plan.scope.clone())));
             let is_as_before = captured.as_ref().is_some_and(|old| old.plan.layout == plan.layout);
             captures_more.extend((existing.is_some() && !is_as_before).then_some(id));
@@ -326,6 +337,9 @@ impl Node {
     /// Creates and loads the tables that other nodes have added, where their names are free.
     pub(crate) fn take_offers(&mut self, report: &mut SyncReport) -> Result<()> {
         let catalogue = &self.schema.catalogue;
+        if self.db.files().is_some() {
+            self.memo.change(&mut *self.db, |memo| memo.offered.retain(|name| catalogue.table(name).is_some()))?;
+        }
         let is_taken = |name: &String| {
             catalogue
                 .tables

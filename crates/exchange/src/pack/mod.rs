@@ -75,6 +75,7 @@ impl Node {
         if self.memo.recovery.is_some() || self.memo.slice.is_some() {
             return Ok(Tally::default());
         }
+        self.scan_files()?;
         let due = due_tables(&mut *self.db, &self.schema, &self.states, &self.memo)?;
         if self.db.capabilities().truncates_unlogged {
             let idle = self.tables_in(State::Live).into_iter().filter(|table| !due[*table]);
@@ -98,9 +99,14 @@ impl Node {
             self.memo.recovery.is_none() && self.memo.slice.is_none(),
             DbError::new(ErrorKind::Busy, "it has a sync to finish first")
         );
+        self.scan_files()?;
         let (tally, result) = self.pack_due(None, &mut report.problems, work)?;
         report.packed += tally;
         Ok(result)
+    }
+
+    pub(crate) fn scan_files(&mut self) -> Result<()> {
+        self.db.files().map_or(Ok(()), |files| files.scan(&self.schema.tables))
     }
 
     /// Without `due`, every live table is kept as it is, and every entry that the transaction sees is packed.
