@@ -1,11 +1,9 @@
 -- name: open
-SELECT id, node, action, argument, state, answer, ticket, asked_at, batch, CAST(entered AS CHAR(32))
-FROM rpl_commands
+SELECT id, node, action, argument, state, answer, ticket, asked_at, batch, entered FROM rpl_commands
 WHERE state IN ('new', 'sent', 'answered') ORDER BY id;
 
 -- name: of_batch
-SELECT id, node, action, argument, state, answer, ticket, asked_at, batch, CAST(entered AS CHAR(32))
-FROM rpl_commands
+SELECT id, node, action, argument, state, answer, ticket, asked_at, batch, entered FROM rpl_commands
 WHERE id = ? OR batch = ? ORDER BY id;
 
 -- name: any_new

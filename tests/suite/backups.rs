@@ -49,9 +49,12 @@ impl Db {
         let mut script = vec![format!(
             "DROP DATABASE {name}; CREATE DATABASE {name} CHARACTER SET utf8mb4; USE {name}; SET foreign_key_checks = 0"
         )];
-        for table in texts("SHOW TABLES", 0) {
+        for table in texts("SHOW FULL TABLES WHERE Table_type <> 'VIEW'", 0) {
             script.extend(texts(&format!("SHOW CREATE TABLE {table}"), 1));
             script.push(format!("INSERT INTO {table} SELECT * FROM {backup}.{table}"));
+        }
+        for view in texts("SHOW FULL TABLES WHERE Table_type = 'VIEW'", 0) {
+            script.extend(texts(&format!("SHOW CREATE VIEW {view}"), 1));
         }
         for trigger in texts("SHOW TRIGGERS", 0) {
             script.extend(texts(&format!("SHOW CREATE TRIGGER {trigger}"), 2));

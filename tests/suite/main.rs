@@ -42,30 +42,55 @@ const MIXED: &[Engine] = &[Engine::POSTGRES, Engine::MARIADB, Engine::SQLITE];
 fn main() {
     let mut trials = Vec::new();
     for engine in ENGINES {
-        for cases in conformance::ALL.iter().chain([&simulation::CASES]) {
-            trials.extend(cases.iter().map(|case| trial(engine.name, &[*engine], case)));
-        }
+        let is_second_version = [Engine::POSTGRES_NEW.name, Engine::MYSQL.name].contains(&engine.name);
+        trials.extend(trials_of(engine.name, &[*engine], conformance::CORE, false));
+        trials.extend(trials_of(
+            engine.name,
+            &[*engine],
+            &[conformance::REST, &[simulation::CASES]].concat(),
+            is_second_version,
+        ));
         let own = match engine.dialect {
             Dialect::Sqlite => sqlite::ALL,
             Dialect::Postgres => &[servers::CASES, servers::connections::CASES, TRANSPORTS, servers::postgres::CASES],
             Dialect::Mysql => &[servers::CASES, servers::connections::CASES, TRANSPORTS, servers::mysql::CASES],
             Dialect::Firebird => &[servers::CASES, servers::connections::CASES, servers::firebird::CASES],
         };
-        trials.extend(own.iter().copied().flatten().map(|case| trial(engine.name, &[*engine], case)));
+        trials.extend(trials_of(engine.name, &[*engine], own, false));
     }
-    trials.extend(
-        conformance::ALL.iter().chain([&simulation::CASES]).copied().flatten().map(|case| trial("mixed", MIXED, case)),
-    );
-    trials.extend(servers::mixed::CASES.iter().map(|case| trial("mixed", MIXED, case)));
+    trials.extend(trials_of(
+        "mixed",
+        MIXED,
+        &[conformance::CORE, &[simulation::CASES, servers::mixed::CASES]].concat(),
+        false,
+    ));
+    trials.extend(trials_of("mixed", MIXED, conformance::REST, true));
     trials.push(trial("torture", MIXED, &("a_bank_survives_faults", torture::a_bank_survives_faults)));
     let lanes: Case = ("ranges_and_lanes_spend_few_ids", servers::mixed::ranges_and_lanes_spend_few_ids);
     trials.push(trial("mixed", &[Engine::POSTGRES, Engine::MARIADB, Engine::MYSQL], &lanes));
     trials.extend(examples::CASES.iter().map(|case| trial("examples", &[Engine::SQLITE], case)));
-    trials.extend(foxpro::ALL.iter().copied().flatten().map(|case| trial("foxpro", &[Engine::SQLITE], case)));
+    trials.extend(trials_of("foxpro", &[Engine::SQLITE], foxpro::ALL, false));
     trials.extend(samples::trials());
     let employee: Case = ("employee_on_two_firebirds_and_postgres", samples::employee_on_two_firebirds_and_postgres);
     trials.push(trial("samples::firebird", &[Engine::FIREBIRD], &employee));
-    libtest_mimic::run(&Arguments::from_args(), trials).exit();
+    let mut arguments = Arguments::from_args();
+    // A test spends much of its time waiting for servers and locks.
+    arguments.test_threads.get_or_insert(std::thread::available_parallelism().map_or(2, |cores| cores.get() + 1));
+    libtest_mimic::run(&arguments, trials).exit();
+}
+
+/// `is_extra` cases run on these engines only if asked for, to keep the usual run short.
+fn trials_of(group: &str, engines: &[Engine], cases: &[&[Case]], is_extra: bool) -> Vec<Trial> {
+    let skipped = |(name, _): &Case| {
+        Trial::test(format!("{group}::{name} (skipped: set HUBCAP_TEST_ALL)"), || Ok(())).with_ignored_flag(true)
+    };
+    let is_skipped = is_extra && std::env::var_os("HUBCAP_TEST_ALL").is_none();
+    cases
+        .iter()
+        .copied()
+        .flatten()
+        .map(|case| if is_skipped { skipped(case) } else { trial(group, engines, case) })
+        .collect()
 }
 
 /// The first of `engines` is the hub's, and the nodes take them in turn from the second.

@@ -7,6 +7,7 @@ use crate::disk::{Disk, array, u16_at, u32_at, up_to_nul};
 use crate::{CodePage, Field, FieldType};
 
 const DESCRIPTOR: usize = 32;
+const BACKLINK: usize = 263;
 const NULLABLE: u8 = 2;
 const BINARY: u8 = 4;
 const AUTO_INCREMENT: u8 = 12;
@@ -18,6 +19,8 @@ pub struct Header {
     pub record_length: usize,
     pub has_index: bool,
     pub page: CodePage,
+    /// What the page was chosen by, unless the user has named it.
+    pub mark: Option<u8>,
     pub fields: Vec<Field>,
     /// The path of its database container.
     pub backlink: Option<String>,
@@ -46,6 +49,7 @@ impl Header {
             record_length: u16_at(&start, 10),
             has_index: start[28] & 1 == 1,
             page: page.unwrap_or(CodePage::marked(start[29])),
+            mark: page.is_none().then_some(start[29]),
             fields: Vec::new(),
             backlink: None,
         };
@@ -54,7 +58,12 @@ impl Header {
         let end = DESCRIPTOR * (descriptors.clone().count() + 1);
         let used = header.read_fields(descriptors)?;
         // Some libraries leave the deletion mark out of the length that they state.
-        ensure!(used <= header.record_length + 1, "the header of {} is damaged; repair the table", disk.name);
+        let is_as_long = bytes.len() > end && (!header.is_visual() || [1, 1 + BACKLINK].contains(&(bytes.len() - end)));
+        ensure!(
+            is_as_long && used <= header.record_length + 1,
+            "the header of {} is damaged; repair the table",
+            disk.name
+        );
         header.record_length = header.record_length.max(used);
         let backlink = up_to_nul(bytes.get(end + 1..).filter(|_| header.is_visual()).unwrap_or_default());
         header.backlink = (!backlink.is_empty()).then(|| header.page.decode(backlink)).transpose()?.map(String::from);

@@ -28,6 +28,7 @@ pub struct Memos {
     /// The bytes last read, and their offset. Memos mostly lie in the order of their records.
     window: RefCell<(u64, Vec<u8>)>,
     next_block: Cell<u64>,
+    has_grown: Cell<bool>,
 }
 
 impl Memos {
@@ -40,7 +41,7 @@ impl Memos {
         };
         ensure!(block > 0, "the header of {} is damaged; repair the table", disk.name);
         let next_block = Cell::new(disk.size()?.max(512).div_ceil(block).max(next.into()));
-        Ok(Self { disk, format, block, window: RefCell::default(), next_block })
+        Ok(Self { disk, format, block, window: RefCell::default(), next_block, has_grown: Cell::new(false) })
     }
 
     /// Adds up to `length` bytes from `offset` to `out`, and says how many there were.
@@ -111,12 +112,16 @@ impl Memos {
         };
         bytes.resize(bytes.len().next_multiple_of(self.block.try_into()?), 0);
         self.disk.write(block * self.block, &bytes)?;
+        self.has_grown.set(true);
         self.next_block.set(block + bytes.len() as u64 / self.block);
         Ok(if width == 4 { u32::try_from(block)?.to_le_bytes().into() } else { format!("{block:>width$}").into() })
     }
 
     /// Comes before any record points to what was appended.
     pub fn sync(&self) -> Result<()> {
+        if !self.has_grown.take() {
+            return Ok(());
+        }
         let next = u32::try_from(self.next_block.get())?;
         let bytes = if self.format == Format::FoxPro { next.to_be_bytes() } else { next.to_le_bytes() };
         self.disk.write(0, &bytes)?;

@@ -100,9 +100,10 @@ impl Table {
         self.header.count
     }
 
-    /// Changes with the fields' names, types and places.
+    /// Changes with the code page, and with the fields' names, types and places.
     pub fn signature(&self) -> u64 {
         let mut hasher = Xxh3::new();
+        hasher.update(self.header.mark.as_slice());
         for Field { column, offset, length, is_binary, null_bit, short_bit, counter, .. } in self.fields() {
             hasher.update(
                 format!(
@@ -141,16 +142,36 @@ impl Table {
         self.header.length + u64::from(number - 1) * self.header.record_length as u64
     }
 
-    /// Whether the file has records that its header does not count, as when a copy is under way.
-    pub fn has_uncounted_records(&self) -> Result<bool> {
-        let mut rest = Vec::new();
-        self.disk.read_up_to(self.offset(self.count().saturating_add(1)), self.header.record_length + 1, &mut rest)?;
-        Ok(rest.len() >= self.header.record_length.max(2) && rest[0] != END_MARK)
+    /// What follows the last record, up to a record's length.
+    pub fn tail(&self) -> Result<Vec<u8>> {
+        let mut tail = Vec::new();
+        self.disk.read_up_to(self.offset(self.count().saturating_add(1)), self.header.record_length, &mut tail)?;
+        Ok(tail)
     }
 
-    /// Fails if the file is short of its count.
+    /// Whether the file has records that its header does not count, as when a copy is under way.
+    pub fn has_uncounted_records(&self) -> Result<bool> {
+        self.tail().map(|tail| tail.len() >= self.header.record_length.max(2) && tail[0] != END_MARK)
+    }
+
+    /// Fails if the file is short of its count, or its records are not where the header says.
     pub fn check_whole(&self) -> Result<()> {
-        if self.count() == 0 { Ok(()) } else { self.record(self.count()).map(|_| ()) }
+        let mut is_aligned = self.has_uncounted_records()? || matches!(self.tail()?[..], [] | [END_MARK | 0, ..]);
+        if self.count() > 0 {
+            let ends = [self.record(self.count())?, self.record(1)?];
+            is_aligned &= ends.iter().any(|record| Self::has_mark(record));
+        }
+        ensure!(
+            is_aligned,
+            "the records of {} are not where its header says; if it is not being written, repair it",
+            self.disk.name
+        );
+        Ok(())
+    }
+
+    /// Whether the record begins as one does.
+    pub fn has_mark(record: &[u8]) -> bool {
+        matches!(record[0], b' ' | DELETED | 0)
     }
 
     /// Deleted records too.

@@ -49,7 +49,7 @@ impl Node {
         Ok(self.unverified().into_iter().chain(self.stranded_rows()?).chain(self.remarks()?.problems).collect())
     }
 
-    fn remarks(&mut self) -> Result<Remarks> {
+    pub(crate) fn remarks(&mut self) -> Result<Remarks> {
         self.db.files().map_or(Ok(Remarks::default()), |files| files.remarks())
     }
 

@@ -103,6 +103,9 @@ impl Report {
     }
 }
 
+/// With when the node had last caught up, at the end of that hour.
+pub type PastHour = (Pulse, Option<Millis>);
+
 impl Hub {
     pub fn reports(&mut self) -> Result<HashMap<Origin, Report>> {
         self.db.query(hub::SQL.get("reports"), &[])?.iter().map(Report::from_row).collect()
@@ -113,8 +116,7 @@ impl Hub {
         self.db.query(&sql, &[origin.into()])?.first().map(Report::from_row).transpose()
     }
 
-    /// Each node's past hours, with when it had last caught up at the end of each.
-    pub fn traffic(&mut self) -> Result<HashMap<Origin, Vec<(Pulse, Option<Millis>)>>> {
+    pub fn traffic(&mut self) -> Result<HashMap<Origin, Vec<PastHour>>> {
         let hour = |row: &Row| {
             let pulse =
                 Pulse { began_at: row.int(1)?, sent: row.int(2)?, received: row.int(3)?, lag_minutes: row.int(4)? };

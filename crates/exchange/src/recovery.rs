@@ -95,11 +95,11 @@ impl Node {
             None => {}
         }
 
-        let unlogged = self
-            .tables_in(State::Live)
-            .into_iter()
-            .filter(|table| self.memo.is_unlogged(&self.schema.tables[*table]))
-            .collect_vec();
+        let (live, has_no_log) = (self.tables_in(State::Live), self.distrusts_log(cause));
+        let unlogged =
+            live.into_iter().filter(|table| has_no_log || self.memo.is_unlogged(&self.schema.tables[*table]));
+        let (doubted, unlogged): (Vec<_>, Vec<_>) =
+            unlogged.partition(|table| has_no_log && self.schema.tables[*table].only_sends());
         self.memo.amend(&mut *self.db, Transaction::Write, |db, memo| {
             let published = withdrawn
                 .iter()
@@ -118,6 +118,7 @@ impl Node {
             // Nothing tells whether what these had unlogged has travelled since, so the network's rows count.
             let existing = if cause == Cause::Restored { Existing::Merge } else { Existing::Replace };
             standing::adopt_again(db, &self.schema, memo, &unlogged, existing)?;
+            doubted.iter().for_each(|table| _ = memo.doubt(&self.schema.tables[*table]));
             Shelf::Retained.remove(db, &[Span::whole(old, common + 1..=packed)])?;
             Shelf::Entries.remove(db, &[Span::whole(old, 0..=common)])?;
             heads.save(db, &self.heads)?;
@@ -138,6 +139,11 @@ impl Node {
             let _ = std::fs::remove_file(folder.join(archive::file_name(&sealed.header, sealed.hash)));
         }
         self.reload()
+    }
+
+    /// An old mirror has logged whatever its files have gained since, and other sessions may have carried that.
+    fn distrusts_log(&mut self, cause: Cause) -> bool {
+        self.db.files().is_some() && cause != Cause::Stale
     }
 
     /// Makes a copy of a node's database a node of its own.
@@ -181,6 +187,9 @@ impl Node {
 
     /// `None` while that is not known yet.
     fn find_carried(&mut self, hub: &mut Hub, roster: &Roster, recovery: &Recovery) -> Result<Option<Carried>> {
+        if self.distrusts_log(recovery.cause) {
+            return Ok(Some(Carried::Before(Millis::MAX)));
+        }
         let (db, original) = (&mut *self.db, roster.find(recovery.lost.origin));
         if recovery.cause == Cause::Stale {
             return Ok(Some(Carried::Nothing));

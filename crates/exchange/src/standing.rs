@@ -34,7 +34,7 @@ impl Node {
             self.name()
         );
         self.settle_lines(hub, &mut roster)?;
-        if let Some(common) = self.find_fork(hub, &roster)? {
+        if let Some(common) = self.find_fork(hub, &roster)?.or(self.find_old_mirror(hub, &roster)?) {
             self.reincarnate(common, Cause::Restored, None)?;
             report.problems.push(format!("this database is a backup or a copy of {}; it gets back the sessions that it lacks, and keeps what was entered since", self.name()));
         } else if let Some(common) = self.find_stale(&roster)? {
@@ -70,6 +70,13 @@ impl Node {
         let uploaded = self.last_uploaded()?;
         let (shared, parted) = self.compare_lines(hub, origin)?;
         Ok(Some(parted.map_or(shared.max(uploaded), |(ours, _)| ours.id.number - 1)))
+    }
+
+    /// A database that is restored applies again what it has lost. A mirror's files may have that already.
+    fn find_old_mirror(&mut self, hub: &mut Hub, roster: &Roster) -> Result<Option<u32>> {
+        let origin = self.identity.origin;
+        let report = if self.db.files().is_some() { hub.report_of(origin)? } else { None };
+        Ok(report.filter(|(_, report)| !self.heads.seen().covers(&report.seen)).map(|_| roster.heads().last_of(origin)))
     }
 
     /// The last session before one that has not seen all that is pruned, and which therefore nobody could merge.

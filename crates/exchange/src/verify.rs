@@ -164,7 +164,7 @@ impl Node {
     }
 
     /// Both nodes pack, and this one stores the other's sessions as a replay would.
-    pub fn verify_against(&mut self, other: &Address, repairs: bool) -> Result<Verification> {
+    pub fn verify_against(&mut self, other: &Address, repairs: bool) -> Result<(SyncReport, Verification)> {
         ensure!(*other != self.address, "--against names this node itself; name another");
         let mut peer = Self::open(other, Rc::clone(&self.observer))?;
         ensure!(peer.identity.network == self.identity.network, "{other} is a node of another network");
@@ -225,6 +225,9 @@ impl Node {
                 .try_for_each(|db| Shelf::Retained.remove(&mut **db, &[Span::of(header.id)]))?;
         }
         self.pack(&mut report.problems)?;
-        Ok(verification.unwrap_or_default())
+        // A mirror that is equal says nothing of the files that could not be read.
+        let [ours, theirs] = [self.remarks()?, peer.remarks()?];
+        let (problems, waiting) = ([ours.problems, theirs.problems].concat(), [ours.waiting, theirs.waiting].concat());
+        Ok((SyncReport { problems, waiting, ..SyncReport::default() }, verification.unwrap_or_default()))
     }
 }

@@ -23,24 +23,28 @@ pub use crashes::{POINTS, await_lock};
 pub use housekeeping::prune;
 pub use joining::own_objects;
 
-pub const ALL: &[&[crate::Case]] = &[
+/// What leans most on a server's catalogue, triggers and counters.
+pub const CORE: &[&[crate::Case]] = &[
     merging::CASES,
     constraints::CASES,
     joining::CASES,
+    numbering::CASES,
+    applications::CASES,
+    upgrading::CASES,
+    replicas::CASES,
+    remote::CASES,
+];
+
+pub const REST: &[&[crate::Case]] = &[
     files::CASES,
     crashes::CASES,
     reviewing::CASES,
-    numbering::CASES,
-    applications::CASES,
     admission::CASES,
     tables::CASES,
     secrecy::CASES,
     verifying::CASES,
-    upgrading::CASES,
     disasters::CASES,
     housekeeping::CASES,
-    replicas::CASES,
-    remote::CASES,
 ];
 
 pub const ITEM: &str = "CREATE TABLE item (id INTEGER PRIMARY KEY, name VARCHAR(40), price INTEGER, stock INTEGER)";

@@ -12,6 +12,7 @@ crate::cases![
     what_a_folder_cannot_do_is_refused,
     a_running_node_notices_the_files,
     the_foxpro_page_runs_as_written,
+    a_blank_key_and_a_new_code_page_mark,
 ];
 
 const ITEM: &str = "item = Table('Item', 'code C6, price N8.2, note M')";
@@ -90,12 +91,19 @@ fn a_file_that_is_missing_or_half_written_deletes_nothing(net: &mut Net) {
         ("item.path.write_bytes(b'')", "is cut short"),
         ("item.path.write_bytes(item.path.read_bytes()[:-9])", "is cut short"),
         ("item.write(4, bytes(4))", "3 record(s) are gone, but are not taken for deleted"),
-        ("item.write(item.start + item.length, bytes(2 * item.length))", "2 record(s) are gone, but"),
+        ("item.write(item.start + item.length, bytes(2 * item.length))", "3 record(s) are gone, but"),
         ("item.memos.write_bytes(item.memos.read_bytes()[:512] + bytes(200))", "its memo is missing"),
         ("Path('item.dbf').write_bytes(b'')", "differ only in letter case"),
+        ("item.write(item.start + item.length + 7, bytes(2 * item.length - 6))", "2 record(s) are gone, but"),
+        ("item.write(item.start + 2 * item.length + 7, bytes(item.length - 6))", "1 record(s) are gone, but"),
+        ("item.write(8, struct.pack('<H', item.start - 1))", "header of Item.DBF is damaged"),
+        ("item.write(10, struct.pack('<H', item.length + 1))", "is cut short"),
+        ("item.write(item.start + item.length, b'?')", "record 2: it is damaged"),
+        ("Table('Item', 'code I, price N8.2, note M').create((1, '1', None))", "its key has another type now"),
     ] {
         fox.program(harm);
         fox.hubcap("sync", &[]).expect(3).says(complaint);
+        fox.hubcap("verify", &["--against", &web.address]).expect(3).says(complaint);
         fox.program(&format!("Path('item.dbf').unlink(missing_ok=True)\n{ROWS}"));
         fox.sync().says("nothing to do");
     }
@@ -169,4 +177,13 @@ fn the_foxpro_page_runs_as_written(net: &mut Net) {
     let fox = Fox::new(net, "data", "");
     fox.program("Table('price', 'item I, day D, amount Y').create((1, '20270104', 15000))");
     crate::examples::run_recipes(net, "foxpro.md").says("key: item, day").says("Created: price");
+}
+
+fn a_blank_key_and_a_new_code_page_mark(net: &mut Net) {
+    let fox = Fox::new(net, "fox", "t = Table('t', 'id N20.2, name C4')");
+    fox.program(r"t.create(('1.50', b'\xd9\xe8'), ('2.00', 'b'), ('3.00', 'c'))");
+    let web = pair(net, &fox, &["--key", "t=id"]);
+    fox.program(r"t.write(29, b'\xc9'); poke('t', 2, 'id', b' ' * 20); poke('t', 3, None, b'*')");
+    assert_eq!(settle(&[&fox, &web]), [3, 0]);
+    assert_eq!(web.rows("SELECT * FROM t"), "1.5,Щи; 2,b");
 }

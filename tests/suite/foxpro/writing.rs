@@ -15,6 +15,9 @@ crate::cases![
     a_locked_record_puts_a_write_off,
     a_folder_numbers_its_records_apart,
     a_folder_joins_with_the_rows_that_it_has,
+    a_rollback_goes_by_values_and_names,
+    an_old_mirror_counts_nothing_twice,
+    an_auto_increment_field_outside_the_key_moves_on,
 ];
 
 const STOCK: &str = "t = Table('t', 'id I, name C8, stock N6, note M')";
@@ -166,7 +169,7 @@ fn a_crash_is_rolled_back_around_the_programs_edits(net: &mut Net) {
     fox.stop_at("apply.before_commit", "sync", &[]).kill();
     fox.program("t.create((1, 'a', '90', 'new'), (2, 'B', '89', None), (4, 'd', '1', 'four'), (5, 'e', '2', None))");
     converge(&[&fox, &web], ALL, "1,a,90,new; 2,B,89,; 4,d,1,four; 5,e,2,");
-    assert_eq!(fox.program("show('t', 'id stock')"), "1,90; 2,89; 4,1; 5,2");
+    assert_eq!(fox.program("show('t', 'id stock')"), "1,90; 2,89; 5,2; 4,1");
 }
 
 fn a_crash_leaves_the_index_right(net: &mut Net) {
@@ -248,4 +251,49 @@ fn a_folder_joins_with_the_rows_that_it_has(net: &mut Net) {
     fox.hubcap("install", &["--existing", "merge"]).expect(0);
     converge(&[&fox, &web], ALL, "1,a,1,; 2,b,2,two; 3,c,3,");
     assert_eq!(fox.program("show('t', 'id note')"), "1,None; 3,None; 2,two");
+}
+
+fn a_rollback_goes_by_values_and_names(net: &mut Net) {
+    let (fox, web) = stocked(net, "t.create((1, 'a', '100', None), (2, 'b', '100', 'two'), (3, 'c', '100', 'three'))");
+    web.sql("UPDATE t SET note = upper(note), stock = stock - 10 WHERE id > 1");
+    web.sync();
+    fox.stop_at("apply.before_commit", "sync", &[]).kill();
+    fox.program("Table('t', 'id I, name C20, stock N6, note M').create((1, 'a', '100', 'x' * 99), (2, 'b', '90', 'TWO'), (3, 'c', '90', 'own'))");
+    assert!(settle(&[&fox, &web]).iter().all(|code| [0, 3].contains(code)));
+    assert_eq!(
+        [web.rows("SELECT stock, note FROM t WHERE id > 1"), fox.program("show('t', 'stock')")],
+        ["90,TWO; 90,own", "100; 90; 90"]
+    );
+}
+
+fn an_old_mirror_counts_nothing_twice(net: &mut Net) {
+    for (name, flags) in [("sends", &[][..]), ("writes", &["--write"])] {
+        let (mut net, mirror) = (Net::new(&[net.hub.engine]), format!("{name}-hubcap.db"));
+        let fox = Fox::new(&net, name, STOCK);
+        fox.program("t.create((1, 'a', '100', None), (2, 'b', '100', None))");
+        let web = pair(&mut net, &fox, &[&["--key", "t=id", "--counter", "t.stock"], flags].concat());
+        for (sql, program) in
+            [("UPDATE t SET stock = stock - 10 WHERE id = 1", ""), ("SELECT 1", "poke('t', 2, 'stock', b'    95')")]
+        {
+            let backup = std::fs::read(net.path(&mirror)).unwrap();
+            web.sql(sql);
+            fox.program(program);
+            settle(&[&web, &fox]);
+            std::fs::write(net.path(&mirror), backup).unwrap();
+            settle(&[&fox, &web]);
+        }
+        fox.program("t.append((3, 'c', '1', None))");
+        assert_eq!(settle(&[&fox, &web]), [0, 0]);
+        assert_eq!(web.rows("SELECT stock FROM t"), "90; 95; 1", "{name}");
+        assert_eq!(fox.program("show('t', 'stock')"), if flags.is_empty() { "100; 95; 1" } else { "90; 95; 1" });
+    }
+}
+
+fn an_auto_increment_field_outside_the_key_moves_on(net: &mut Net) {
+    let fox = Fox::new(net, "fox", "t = Table('t', 'id I+, code C4')");
+    fox.program("t.create((1, 'a'))");
+    let web = pair(net, &fox, &["--key", "t=code", "--write"]);
+    web.sql("INSERT INTO t VALUES (7, 'b')");
+    settle(&[&web, &fox]);
+    assert_eq!(fox.program("print(struct.unpack_from('<i', t.path.read_bytes(), 51)[0])"), "8");
 }

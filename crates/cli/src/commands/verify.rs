@@ -35,14 +35,12 @@ pub struct Verify {
 impl Verify {
     pub fn run(self) -> Result<Exit> {
         let mut node = Node::open(&Address::parse(&self.db)?, Progress::new(false))?;
-        let (mut exit, verification) = match &self.against {
-            Some(other) => (Exit::Done, node.verify_against(&Address::parse(other)?, self.repair)?),
-            None => {
-                let (mut report, verification) = node.verify(self.repair, self.again)?;
-                report.problems.retain(|problem| !problem.contains("`hubcap verify`"));
-                (super::sync::conclude(report, &self.db, true)?, verification)
-            }
+        let (mut report, verification) = match &self.against {
+            Some(other) => node.verify_against(&Address::parse(other)?, self.repair)?,
+            None => node.verify(self.repair, self.again)?,
         };
+        report.problems.retain(|problem| !problem.contains("`hubcap verify`"));
+        let mut exit = super::sync::conclude(report, &self.db, true)?;
         let Verification { findings, repairs, .. } = &verification;
         if self.json {
             print_json(

@@ -1,13 +1,15 @@
 //! A table that is locked for writing. Each row is tried against its record as it is written to the mirror, where a
 //! refusal can still hold it. The files are written once, at the end of the transaction.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, bail, ensure};
 use hubcap_dbf::{self as dbf, Index};
 use hubcap_model::{Key, Value};
 
-use super::SQL;
 use super::journal::{Change, Journal, Subject};
 use super::source::{Source, key_at, place_of};
+use super::statement;
 use crate::{Database, DbError, ErrorKind, Row, Verb, Write};
 
 pub struct Hold {
@@ -48,8 +50,8 @@ impl Hold {
         Ok(written)
     }
 
-    fn query(&self, mirror: &mut dyn Database, statement: &str, values: &[Value]) -> Result<Option<Row>> {
-        Ok(mirror.query(SQL.get(statement), &[std::slice::from_ref(&self.source.id), values].concat())?.pop())
+    fn query(&self, mirror: &mut dyn Database, name: &str, values: &[Value]) -> Result<Option<Row>> {
+        Ok(mirror.query(statement(name), &[std::slice::from_ref(&self.source.id), values].concat())?.pop())
     }
 
     fn is_dirty(&self, mirror: &mut dyn Database, number: u32) -> Result<bool> {
@@ -95,7 +97,7 @@ impl Hold {
             self.record_at(mirror, &place)?;
             self.query(mirror, "vacate", std::slice::from_ref(&place))?;
         }
-        mirror.query(SQL.get("release_claims"), std::slice::from_ref(&dirty.id))?;
+        mirror.query(statement("release_claims"), std::slice::from_ref(&dirty.id))?;
         let row = if write.verb == Verb::Delete { None } else { self.source.mirrored_row(mirror, &key)? };
         if row.is_none() && dirty.number.is_none() {
             return Ok(());
@@ -111,7 +113,7 @@ impl Hold {
             self.claim(mirror, &mut dirty, &key, tag, index_key)?;
         }
         if key != old_key || dirty.number != was_at {
-            mirror.query(SQL.get("move_dirty"), &[place, dirty.number.into(), dirty.id])?;
+            mirror.query(statement("move_dirty"), &[place, dirty.number.into(), dirty.id])?;
         }
         Ok(())
     }
@@ -144,7 +146,7 @@ impl Hold {
             }
         }
         let claim = [dirty.id.clone(), tag.into(), self.source.id.clone(), index_key.into()];
-        ensure!(!mirror.query(SQL.get("claim"), &claim)?.is_empty(), taken("another row".to_owned()));
+        ensure!(!mirror.query(statement("claim"), &claim)?.is_empty(), taken("another row".to_owned()));
         Ok(())
     }
 
@@ -165,18 +167,18 @@ impl Hold {
 
     /// Appends the new memos, puts the changes in the journal, and has `rpl_records` say what the records will be.
     pub fn prepare(&self, mirror: &mut dyn Database, journal: &mut Journal) -> Result<()> {
-        let (source, keep) = (&self.source, SQL.get("keep_record"));
+        let (source, keep) = (&self.source, statement("keep_record"));
         let key = source.table.primary_key.iter().map(|column| source.fields[*column]).collect();
         let subject = Subject {
             table: source.table.name.clone(),
-            signature: source.signature,
+            names: source.file.fields().iter().map(|field| field.name().to_owned()).collect(),
             key,
             counters: self.counters.clone(),
         };
-        let (mut subject, mut count, mut after, mut kept) =
-            (Some(subject), source.file.count(), Value::Int(0), Vec::new());
+        let (mut is_first, mut highest) = (true, BTreeMap::new());
+        let (mut count, mut after, mut kept) = (source.file.count(), Value::Int(0), Vec::new());
         loop {
-            let page = mirror.query(SQL.get("dirty_after"), &[source.id.clone(), after])?;
+            let page = mirror.query(statement("dirty_after"), &[source.id.clone(), after])?;
             let Some(last) = page.last() else { break };
             after = last[0].clone();
             for dirty in &page {
@@ -193,7 +195,11 @@ impl Hold {
                 let (number, record) = (number.unwrap_or(count), self.compose(before.clone(), row.as_deref(), false)?);
                 kept.extend(row.map(|_| (place.clone(), number, source.hash(&record))));
                 if before.as_ref() != Some(&record) {
-                    journal.push(subject.take(), Change { number, before, after: record })?;
+                    for (at, id) in self.numbers_in(&record) {
+                        highest.entry(at).and_modify(|most: &mut i64| *most = id.max(*most)).or_insert(id);
+                    }
+                    let change = Change::new(&source.file, &subject, number, before.as_deref(), record)?;
+                    journal.push(std::mem::take(&mut is_first).then(|| subject.clone()), change)?;
                 }
             }
         }
@@ -201,6 +207,18 @@ impl Hold {
         for (place, number, hash) in kept {
             mirror.query(keep, &[source.id.clone(), place, number.into(), hash.into()])?;
         }
-        if subject.is_none() { source.file.sync_memos() } else { Ok(()) }
+        for (at, id) in highest {
+            source.file.set_next_number(at, (id + 1).try_into().unwrap_or(i32::MAX))?;
+        }
+        source.file.sync_memos()
+    }
+
+    /// The values that auto-increment fields have yet to pass. A key that numbers itself has ids of this node's own.
+    fn numbers_in(&self, record: &[u8]) -> impl Iterator<Item = (usize, i64)> {
+        let Source { file, table, fields, .. } = &self.source;
+        table.columns.iter().zip(fields).filter(|(column, _)| !column.auto_numbered).filter_map(|(_, at)| {
+            let next = file.fields()[*at].next_number()?;
+            Some((*at, file.value(record, *at).ok()?.as_int().filter(|id| *id >= next.into())?))
+        })
     }
 }

@@ -1,7 +1,7 @@
 //! Makes the writes to the files part of the mirror's transaction. docs/format.md has the layout.
 //!
-//! A crash frees the locks, so the program may have edited or packed a table before its journal is rolled back. The
-//! rollback therefore finds records by key, and takes back only the fields that still have what hubcap wrote.
+//! A crash frees the locks, so the program may have edited, packed or altered a table before its journal is rolled back. The
+//! rollback therefore finds records by key and fields by name, and takes back only the fields that still have what hubcap wrote.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
@@ -10,7 +10,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use hubcap_dbf::{Access, Folder, Index, Table};
-use hubcap_model::counter;
+use hubcap_model::{Key, Value, counter};
 use hubcap_session::codec;
 use serde::{Deserialize, Serialize};
 
@@ -29,21 +29,38 @@ enum Stage {
 }
 
 /// The table of the changes that follow it.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Subject {
     pub table: String,
-    pub signature: u64,
-    /// These two are fields.
+    /// By field. The rest are indexes into this.
+    pub names: Vec<String>,
     pub key: Vec<usize>,
     pub counters: Vec<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Change {
-    pub number: u32,
+    number: u32,
+    record: Vec<u8>,
     /// `None` for a record that is appended.
-    pub before: Option<Vec<u8>>,
-    pub after: Vec<u8>,
+    was_deleted: Option<bool>,
+    key: Key,
+    /// Each field that changes, with its values before and after.
+    cells: Vec<(usize, Value, Value)>,
+}
+
+impl Change {
+    pub fn new(file: &Table, subject: &Subject, number: u32, before: Option<&[u8]>, record: Vec<u8>) -> Result<Self> {
+        let is_changed = |at: &usize| {
+            before.is_none_or(|before| file.fields()[*at].cell(before) != file.fields()[*at].cell(&record))
+        };
+        // A deleted record that is taken over may have anything in it.
+        let cell =
+            |at| Ok((at, before.and_then(|before| file.value(before, at).ok()).into(), file.value(&record, at)?));
+        let cells = (0..file.fields().len()).filter(is_changed).map(cell).collect::<Result<_>>()?;
+        let key = subject.key.iter().map(|at| file.value(&record, *at)).collect::<Result<_>>()?;
+        Ok(Self { number, was_deleted: before.map(Table::is_deleted), key, cells, record })
+    }
 }
 
 pub struct Journal(BufWriter<File>);
@@ -98,7 +115,7 @@ impl Journal {
         while let Some((subject, change)) = reader.next()? {
             changed.extend(subject.map(|subject| (subject.table, HashSet::new())));
             let (table, numbers) = changed.last_mut().context("the journal names no table")?;
-            holds[table].source.file.write_record(change.number, &change.after)?;
+            holds[table].source.file.write_record(change.number, &change.record)?;
             numbers.insert(change.number);
         }
         for (table, numbers) in &changed {
@@ -142,11 +159,7 @@ fn roll_back(
     journal: &Path,
 ) -> Result<()> {
     let mut table = folder.open(&subject.table, Access::Write)?;
-    ensure!(
-        table.signature() == subject.signature,
-        "its structure has changed since; delete {}, and run `hubcap verify` after the next sync",
-        journal.display()
-    );
+    let fields: Vec<_> = subject.names.iter().map(|name| table.field_named(name)).collect();
     let mut index = Index::open(folder, &table)?;
     // A rollback that is itself cut short must not subtract twice.
     if is_written {
@@ -154,16 +167,15 @@ fn roll_back(
         file.write_all(&[&MAGIC[..], &[Stage::Sealed as u8]].concat())?;
         file.sync_data()?;
     }
-    let key = |record: &[u8]| {
-        subject.key.iter().map(|at| table.fields()[*at].cell(record).map(<[u8]>::to_vec)).collect::<Vec<_>>()
-    };
+    let key =
+        |record: &[u8]| subject.key.iter().map(|at| table.value(record, fields[*at]?).ok()).collect::<Option<Key>>();
     let (mut found, mut astray) = (Vec::new(), HashMap::new());
     for change in changes {
         let record = (change.number <= table.count()).then(|| table.record(change.number)).transpose()?;
-        match record.map(|record| key(&record)) {
-            Some(its) if its == key(&change.after) => found.push((change.number, change)),
-            Some(its) if change.before.as_ref().is_some_and(|before| key(before) == its) => {}
-            _ => _ = astray.insert(key(&change.after), change),
+        if record.and_then(|record| key(&record)).as_ref() == Some(&change.key) {
+            found.push((change.number, change));
+        } else {
+            astray.insert(&change.key, change);
         }
     }
     if !astray.is_empty() {
@@ -171,16 +183,21 @@ fn roll_back(
         table.for_each(|number, record| {
             let is_free = !Table::is_deleted(record) && !taken.contains(&number);
             // Only a PACK moves a record, and only towards the start. One that is further on is the program's own.
-            let is_it = |change: &&Change| is_free && number < change.number && !Table::is_deleted(&change.after);
-            found.extend(astray.get(&key(record)).copied().filter(is_it).map(|change| (number, change)));
+            let is_it = |change: &&Change| is_free && number < change.number && !Table::is_deleted(&change.record);
+            found.extend(
+                key(record).and_then(|key| astray.get(&key).copied()).filter(is_it).map(|change| (number, change)),
+            );
             Ok(())
         })?;
     }
     for (number, change) in &found {
-        table.write_record(*number, &undone(&table, subject, change, table.record(*number)?, is_written))?;
+        let counters = if is_written { &subject.counters[..] } else { &[] };
+        let record = undone(&table, &fields, counters, change, table.record(*number)?);
+        table.sync_memos()?;
+        table.write_record(*number, &record)?;
     }
     let appended: HashSet<_> =
-        found.iter().filter(|(_, change)| change.before.is_none()).map(|(number, _)| *number).collect();
+        found.iter().filter(|(_, change)| change.was_deleted.is_none()).map(|(number, _)| *number).collect();
     let mut count = table.count();
     while appended.contains(&count) && Table::is_deleted(&table.record(count)?) {
         count -= 1;
@@ -194,30 +211,25 @@ fn roll_back(
 /// `record` less `change`. An appended record that the program has edited stays, as the program's own.
 fn undone(
     table: &Table,
-    subject: &Subject,
-    Change { before, after, .. }: &Change,
+    fields: &[Option<usize>],
+    counters: &[usize],
+    change: &Change,
     mut record: Vec<u8>,
-    is_written: bool,
 ) -> Vec<u8> {
-    let Some(before) = before else {
-        let is_gone = record == *after || Table::is_deleted(&record);
-        Table::set_deleted(&mut record, is_gone);
-        return record;
-    };
-    if Table::is_deleted(&record) == Table::is_deleted(after) {
-        Table::set_deleted(&mut record, Table::is_deleted(before));
-    }
-    for (at, field) in table.fields().iter().enumerate().filter(|(_, field)| field.cell(before) != field.cell(after)) {
-        if field.cell(&record) == field.cell(after) {
-            field.set_cell(&mut record, field.cell(before));
-        } else if is_written
-            && subject.counters.contains(&at)
-            && let [Ok(now), Ok(after), Ok(before)] = [&record, after, before].map(|record| table.value(record, at))
-        {
-            // A sum that does not fit stays as it is, and `verify` shows it.
-            let _ =
-                table.set_value(&mut record, at, &counter::subtract(&now, &counter::subtract(&after, &before)), true);
+    let mut is_untouched = true;
+    for (at, before, after) in &change.cells {
+        let Some((field, Ok(now))) = fields[*at].map(|field| (field, table.value(&record, field))) else { continue };
+        let is_ours = table.fields()[field].already_holds(&now, after, table.page());
+        is_untouched &= is_ours;
+        if change.was_deleted.is_some() && (is_ours || counters.contains(at)) {
+            let value =
+                if is_ours { before.clone() } else { counter::subtract(&now, &counter::subtract(after, before)) };
+            // What no longer fits stays as it is.
+            let _ = table.set_value(&mut record, field, &value, false);
         }
+    }
+    if Table::is_deleted(&record) == Table::is_deleted(&change.record) {
+        Table::set_deleted(&mut record, change.was_deleted.unwrap_or(is_untouched));
     }
     record
 }

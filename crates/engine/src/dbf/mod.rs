@@ -12,6 +12,7 @@ mod structure;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -31,6 +32,12 @@ use hold::Hold;
 use state::State;
 
 const SQL: SqlFile = sql_file!("dbf/mirror.sql");
+
+/// For the statements that run for every row.
+fn statement(name: &str) -> &'static str {
+    static BY_NAME: LazyLock<BTreeMap<&str, &str>> = LazyLock::new(|| SQL.statements().collect());
+    BY_NAME[name]
+}
 
 /// How long a run waits for the program's locks, in all, before it leaves the tables that are taken to the next.
 const PATIENCE: Duration = Duration::from_secs(5);

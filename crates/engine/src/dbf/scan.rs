@@ -1,6 +1,7 @@
 //! Finds what a program has changed: the records' keys and hashes are sorted, and merged with those of the last scan.
 
 use std::cmp::Ordering;
+use std::collections::HashSet;
 
 use anyhow::Result;
 use hubcap_dbf as dbf;
@@ -9,8 +10,8 @@ use hubcap_session::{Fold, Sorter};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::SQL;
 use super::source::{Source, key_at, place_of};
+use super::statement;
 use crate::{Database, Row, Verb, Write};
 
 /// Flaws of one kind beyond these are only counted.
@@ -39,6 +40,8 @@ pub struct Flaws {
     /// The file may lack records that have not been deleted.
     is_incomplete: bool,
     spared: usize,
+    /// The numbers of the records whose keys are blank.
+    keyless: HashSet<Value>,
 }
 
 #[derive(Default)]
@@ -82,27 +85,42 @@ impl Flaws {
 fn sight(source: &Source, flaws: &mut Flaws) -> Result<impl Iterator<Item = Result<(Key, Sighting)>> + use<>> {
     let mut sorter = Sorter::default();
     flaws.is_incomplete = source.file.has_uncounted_records()?;
+    // A copy may set the file's size first, and fill it in later. Zeros that run on past a record may have begun inside it.
+    let mut ending_in_zero = None;
     source.file.for_each(|number, record| {
-        // A copy may set the file's size first, and fill it in later.
-        let is_unwritten = record.iter().all(|byte| *byte == 0);
-        match source.key(record) {
-            _ if dbf::Table::is_deleted(record) => {}
-            Ok(key) if !key.has_null() && !is_unwritten => {
-                sorter.push(
-                    Key::from_iter([place_of(&key)]),
-                    Sighting { number, hash: source.hash(record), twin: None },
-                )?;
+        let is_damaged = record.iter().all(|byte| *byte == 0) || !dbf::Table::has_mark(record);
+        ending_in_zero
+            .take()
+            .filter(|_| !is_damaged)
+            .map_or(Ok(()), |(place, sighting)| sorter.push(place, sighting))?;
+        let why = match source.key(record) {
+            _ if dbf::Table::is_deleted(record) => return Ok(()),
+            _ if is_damaged => "it is damaged".to_owned(),
+            Err(error) => format!("{error:#}"),
+            Ok(key) if key.has_null() => {
+                flaws.keyless.insert(number.into());
+                flaws.unreadable.add(format!("record {number}: its key is blank"));
+                return Ok(());
             }
-            key => {
-                flaws.is_incomplete |= is_unwritten || key.is_err();
-                flaws.unreadable.add(format!(
-                    "record {number}: {}",
-                    key.map_or_else(|error| format!("{error:#}"), |_| "its key is blank".to_owned())
-                ));
+            Ok(key) => {
+                let (place, sighting) =
+                    (Key::from_iter([place_of(&key)]), Sighting { number, hash: source.hash(record), twin: None });
+                if !record.ends_with(&[0]) {
+                    return sorter.push(place, sighting);
+                }
+                ending_in_zero = Some((place, sighting));
+                return Ok(());
             }
-        }
+        };
+        flaws.is_incomplete = true;
+        flaws.unreadable.add(format!("record {number}: {why}"));
         Ok(())
     })?;
+    match ending_in_zero {
+        Some(_) if source.file.tail()? == [0] => flaws.is_incomplete = true,
+        Some((place, sighting)) => sorter.push(place, sighting)?,
+        None => {}
+    }
     Ok(sorter.finish())
 }
 
@@ -131,7 +149,6 @@ struct Scan<'a> {
     others: Vec<usize>,
     inserts: Vec<Value>,
     inserted_bytes: usize,
-    keep_record: &'static str,
 }
 
 /// Within a transaction.
@@ -147,7 +164,6 @@ pub fn run(mirror: &mut dyn Database, source: &Source) -> Result<Flaws> {
         others: (0..source.fields.len()).filter(|column| !source.table.primary_key.contains(column)).collect(),
         inserts: Vec::new(),
         inserted_bytes: 0,
-        keep_record: SQL.get("keep_record"),
     };
     for sighted in sightings {
         let (place, sighting) = sighted?;
@@ -165,7 +181,7 @@ impl Scan<'_> {
             if self.known.is_empty()
                 && let Some(after) = self.cursor.take()
             {
-                self.known = self.mirror.query(SQL.get("records_after"), &[self.source.id.clone(), after])?;
+                self.known = self.mirror.query(statement("records_after"), &[self.source.id.clone(), after])?;
                 self.known.reverse();
                 self.cursor = self.known.first().map(|row| row[0].clone());
             }
@@ -173,14 +189,14 @@ impl Scan<'_> {
             match self.known.last().map(order) {
                 None | Some(Ordering::Greater) => return Ok(None),
                 Some(Ordering::Equal) => return Ok(self.known.pop()),
-                Some(Ordering::Less) => self.known.pop().map_or(Ok(()), |gone| self.delete(&gone[0]))?,
+                Some(Ordering::Less) => self.known.pop().map_or(Ok(()), |gone| self.delete(&gone[0], &gone[1]))?,
             }
         }
     }
 
     fn keep(&mut self, place: &Value, number: u32, hash: Option<i64>) -> Result<()> {
         self.mirror
-            .query(self.keep_record, &[self.source.id.clone(), place.clone(), number.into(), hash.into()])
+            .query(statement("keep_record"), &[self.source.id.clone(), place.clone(), number.into(), hash.into()])
             .map(|_| ())
     }
 
@@ -191,13 +207,13 @@ impl Scan<'_> {
             .map(|_| ())
     }
 
-    fn delete(&mut self, place: &Value) -> Result<()> {
-        if self.flaws.is_incomplete {
-            self.flaws.spared += 1;
-            return self.keep(place, 0, None);
+    fn delete(&mut self, place: &Value, number: &Value) -> Result<()> {
+        if self.flaws.is_incomplete || self.flaws.keyless.contains(number) {
+            self.flaws.spared += usize::from(self.flaws.is_incomplete);
+            return self.keep(place, number.as_int().unwrap_or(0).try_into()?, None);
         }
         self.write(Verb::Delete, &[], &key_at(place)?.iter().collect_vec())?;
-        self.mirror.query(SQL.get("forget_record"), &[self.source.id.clone(), place.clone()]).map(|_| ())
+        self.mirror.query(statement("forget_record"), &[self.source.id.clone(), place.clone()]).map(|_| ())
     }
 
     fn insert(&mut self) -> Result<()> {

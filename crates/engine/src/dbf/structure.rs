@@ -3,13 +3,13 @@
 use anyhow::{Context, Result, ensure};
 use hubcap_capture::sql::{column_list, literal, quote};
 use hubcap_dbf::{self as dbf, Access, FieldType, Folder, InUse, Index};
-use hubcap_model::{Column, ColumnDefault, Dialect, Key, Kind, Table, Value};
+use hubcap_model::{Column, ColumnDefault, Dialect, Kind, Table, Value};
 use itertools::Itertools;
 
 use super::state::{Known, State};
 use super::{SQL, source};
 use crate::sqlite::{column_definition, declare};
-use crate::{Database, Select, is_own_table};
+use crate::{Database, is_own_table};
 
 /// Each is `TABLE=FIELD,FIELD`.
 pub fn take_keys(folder: &Folder<'_>, state: &mut State, typed: &[String]) -> Result<()> {
@@ -33,8 +33,8 @@ pub fn take_keys(folder: &Folder<'_>, state: &mut State, typed: &[String]) -> Re
         key_fields(&file, &key).with_context(|| format!("--key {text}"))?;
         let known = state.known(name);
         ensure!(
-            !known.is_loaded || known.key == key || key_fields(&file, &known.key).is_err(),
-            "--key {text}: the table is replicated by the key {}",
+            !known.is_loaded || known.key == key,
+            "--key {text}: the table is replicated by the key {}; first run `hubcap tables DB remove {name}`",
             known.key.join(", ")
         );
         if known.key != key {
@@ -64,7 +64,9 @@ pub fn follow(mirror: &mut dyn Database, folder: &Folder<'_>, state: &mut State,
             continue;
         }
         let known = state.known(name);
-        match read(folder, name, known) {
+        match read(folder, name, known)
+            .and_then(|(file, table)| check_key(mirror, &file, &table, known).map(|()| (file, table)))
+        {
             Ok((file, table)) => {
                 if file.signature() != known.signature {
                     redefine(mirror, &table, known)?;
@@ -118,6 +120,23 @@ fn read(folder: &Folder<'_>, name: &str, known: &mut Known) -> Result<(dbf::Tabl
     Ok((file, table))
 }
 
+/// Rows are known to the network by their keys' values, which another kind of field would not have.
+fn check_key(mirror: &mut dyn Database, file: &dbf::Table, table: &Table, known: &Known) -> Result<()> {
+    if !known.is_loaded || file.signature() == known.signature {
+        return Ok(());
+    }
+    let classes = |table: &Table| {
+        let kinds = table.primary_key.iter().map(|at| &table.columns[*at].kind);
+        kinds.map(|kind| (!kind.is_number()).then(|| std::mem::discriminant(kind))).collect_vec()
+    };
+    ensure!(
+        mirror.catalogue()?.table(&table.name).is_none_or(|old| classes(old) == classes(table)),
+        "its key has another type now; change it back, or run `hubcap tables DB remove {}`, and publish it under a new name",
+        table.name
+    );
+    Ok(())
+}
+
 /// Keeps the rows and the triggers, so that the next scan logs only what has really changed.
 fn redefine(mirror: &mut dyn Database, table: &Table, known: &mut Known) -> Result<()> {
     let name = quote(Dialect::Sqlite, &table.name);
@@ -148,16 +167,5 @@ fn redefine(mirror: &mut dyn Database, table: &Table, known: &mut Known) -> Resu
         "rebuild",
         &[("table", &name), ("values", &values.join(", ")), ("has_key", &has_key), ("create", &create)],
     ))?;
-    triggers.iter().flatten().filter_map(Value::as_str).try_for_each(|sql| mirror.run(sql))?;
-
-    let mut places = Vec::new();
-    mirror.select(&Select::all(table, &table.primary_key), &mut |key| {
-        places.push(source::place_of(&Key::take(key)));
-        Ok(())
-    })?;
-    mirror.query(SQL.get("forget_records"), &[known.source.into()])?;
-    let keep = SQL.get("keep_record");
-    places
-        .into_iter()
-        .try_for_each(|place| mirror.query(keep, &[known.source.into(), place, Value::Int(0), Value::Null]).map(|_| ()))
+    triggers.iter().flatten().filter_map(Value::as_str).try_for_each(|sql| mirror.run(sql))
 }

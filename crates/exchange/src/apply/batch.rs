@@ -376,8 +376,10 @@ impl Node {
             .filter(|table| !pass.tables.contains(table))
             .for_each(|table| incoming[table] = Timeline::default());
         let kin = Kin::of(&self.identity, &self.memo);
+        // Files that only send are right as they are, however old their mirror was.
+        let is_mirror = db.files().is_some();
         for table in (0..incoming.len()).filter(|table| schema.tables[*table].only_sends() && !batch.is_adoption) {
-            incoming[table] = incoming[table].only(|session, _| kin.wrote(session));
+            incoming[table] = incoming[table].only(|session, _| !is_mirror && kin.wrote(session));
         }
         let is_sifted = (0..incoming.len())
             .map(|table| schema.is_subset(table) || (batch.is_adoption && self.memo.is_partial(schema, table)));
