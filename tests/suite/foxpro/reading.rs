@@ -185,5 +185,5 @@ fn a_blank_key_and_a_new_code_page_mark(net: &mut Net) {
     let web = pair(net, &fox, &["--key", "t=id"]);
     fox.program(r"t.write(29, b'\xc9'); poke('t', 2, 'id', b' ' * 20); poke('t', 3, None, b'*')");
     assert_eq!(settle(&[&fox, &web]), [3, 0]);
-    assert_eq!(web.rows("SELECT * FROM t"), "1.5,Щи; 2,b");
+    assert_eq!(web.rows("SELECT * FROM t ORDER BY id"), "1.5,Щи; 2,b");
 }

@@ -21,6 +21,7 @@ crate::cases![
     triggers_with_clauses_of_their_own,
     a_plain_key_is_converted_after_a_backup_unless_it_is_full,
     a_rebuilt_table_is_compared,
+    a_chunk_that_touches_many_index_pages_is_applied,
 ];
 
 /// A founder with `schema`, and a new file that joins.
@@ -259,4 +260,10 @@ fn a_plain_key_is_converted_after_a_backup_unless_it_is_full(net: &mut Net) {
         a.rows("SELECT name, (SELECT sql FROM backup.sqlite_master WHERE name = 'item') FROM backup.item WHERE id = 2"),
         format!("jam,{ITEM}")
     );
+}
+
+fn a_chunk_that_touches_many_index_pages_is_applied(net: &mut Net) {
+    let rows = "WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 20000) INSERT INTO t SELECT i, hex(randomblob(450)) FROM n";
+    let [_, b] = net.star("CREATE TABLE t (id INTEGER PRIMARY KEY, code TEXT UNIQUE)", rows, &[]);
+    assert_eq!(b.number("SELECT COUNT(*) FROM t"), 20_000);
 }
