@@ -127,7 +127,8 @@ def seek(table, tag, kind="char"):
     """Each key of a tag with its record's number, in the index's order."""
     script = """use XBase::Index;
         my $index = new XBase::Index $ARGV[0], tag => $ARGV[1], type => $ARGV[2] or die;
-        $index->prepare_select; while (my ($key, $number) = $index->fetch) { print unpack("H*", $key), " $number\\n" }"""
+        $index->prepare_select;
+        while (my ($key, $number) = $index->fetch) { print unpack("H*", $key), " $number\\n" }"""
     words = ["perl", "-e", script, file_of(table, "cdx"), tag.upper(), {"char": "C", "number": "N"}[kind]]
     lines = subprocess.run(words, check=True, capture_output=True, text=True).stdout.splitlines()
     keys = [
