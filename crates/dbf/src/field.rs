@@ -50,6 +50,11 @@ impl Field {
         &self.column.name
     }
 
+    /// Whether its value is in the record itself, as a key's must be.
+    pub fn is_inline(&self) -> bool {
+        !matches!(self.field_type, FieldType::Memo | FieldType::General)
+    }
+
     pub fn next_number(&self) -> Option<i32> {
         self.counter.map(|(_, next)| next)
     }

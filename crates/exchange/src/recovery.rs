@@ -88,7 +88,7 @@ impl Node {
 
         let mut identity =
             Identity { origin: Identity::draw_origin(), slot: Identity::NO_SLOT, ..self.identity.clone() };
-        let is_clone = clone.is_some();
+
         match clone {
             Some((name, lane)) => (identity.name, identity.lane) = (name, lane),
             None if self.address.file().is_none() => identity.archive = Some(folder.clone()),
@@ -122,7 +122,7 @@ impl Node {
             Shelf::Retained.remove(db, &[Span::whole(old, common + 1..=packed)])?;
             Shelf::Entries.remove(db, &[Span::whole(old, 0..=common)])?;
             heads.save(db, &self.heads)?;
-            if is_clone {
+            if matches!(cause, Cause::Cloned(_)) {
                 db.query(mail::COMMANDS.get("disown"), &[])?;
             }
             db.query(SQL.get("hand_over_sessions"), &[common.into()])?;

@@ -76,9 +76,7 @@ impl Expression {
         } else if token == "(" {
             return Self::sum(tokens, table).filter(|_| tokens.next() == Some(")"));
         } else if tokens.next_if_eq(&"(").is_none() {
-            let is_usable =
-                |at: &usize| !matches!(table.fields()[*at].field_type, FieldType::Memo | FieldType::General);
-            return table.field_named(token).filter(is_usable).map(Self::Field);
+            return table.field_named(token).filter(|at| table.fields()[*at].is_inline()).map(Self::Field);
         }
         // Four letters are enough to name a function.
         let is = |name: &str| word == name || (word.len() >= 4 && name.starts_with(&word));

@@ -103,8 +103,8 @@ fn scan_table(mirror: &mut dyn Database, folder: &Folder<'_>, table: &Table, kno
     };
     // Most tables have not changed, and finding that out takes no lock.
     let is_unchanged =
-        |source: Source| known.is_loaded && source.file.digest().ok() == known.digest && known.digest.is_some();
-    if open(Access::Look).is_ok_and(is_unchanged) {
+        |digest| open(Access::Look).and_then(|source| source.file.digest()).is_ok_and(|now| now == digest);
+    if known.is_loaded && known.digest.is_some_and(is_unchanged) {
         known.failure = None;
         return Ok(());
     }

@@ -45,7 +45,7 @@ pub fn take_keys(folder: &Folder<'_>, state: &mut State, typed: &[String]) -> Re
 }
 
 fn key_fields(file: &dbf::Table, names: &[String]) -> Result<Vec<usize>> {
-    let is_usable = |at: &usize| !matches!(file.fields()[*at].field_type, FieldType::Memo | FieldType::General);
+    let is_usable = |at: &usize| file.fields()[*at].is_inline();
     let field = |name: &String| {
         let known = || (0..file.fields().len()).filter(is_usable).map(|at| file.fields()[at].name()).join(", ");
         file.field_named(name)

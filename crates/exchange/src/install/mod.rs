@@ -53,6 +53,12 @@ pub struct InstallOptions {
     pub dry_run: bool,
 }
 
+impl InstallOptions {
+    fn for_sync(&self) -> SyncOptions {
+        SyncOptions { hub: self.hub.clone(), ..SyncOptions::default() }
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct InstallReport {
     pub node: String,
@@ -190,7 +196,7 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
     }
     report.archive = Some(node.archive_folder()?);
     if options.clone {
-        report.sync = Some(node.sync(&SyncOptions { hub: options.hub.clone(), ..SyncOptions::default() })?);
+        report.sync = Some(node.sync(&options.for_sync())?);
     }
     report.notes.extend(node.arrange_ids(&sessions.iter().collect_vec(), is_new)?);
     if let Some(hub) = options.hub.as_ref() {
@@ -201,7 +207,7 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
     if options.from.is_some() && options.hub.is_none() {
         report.sync = Some(node.replay(&[])?.sync);
     } else if needs_hub && report.sync.is_none() {
-        report.sync = Some(node.sync(&SyncOptions { hub: options.hub.clone(), ..SyncOptions::default() })?);
+        report.sync = Some(node.sync(&options.for_sync())?);
     }
     Ok(report)
 }
@@ -327,7 +333,7 @@ fn revisit(
                 node.pack(&mut Vec::new())?;
                 // Its rows can follow other nodes' changes of keys only while their tables are live.
                 if !(options.selection.filters.is_empty() && options.selection.unfiltered.is_empty() || options.clone) {
-                    node.news = node.sync(&SyncOptions { hub: options.hub.clone(), ..SyncOptions::default() })?.news;
+                    node.news = node.sync(&options.for_sync())?.news;
                 }
                 report.notes.append(&mut node.news);
                 identity = node.identity;
