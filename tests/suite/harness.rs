@@ -296,9 +296,13 @@ impl Db {
 impl Drop for Db {
     fn drop(&mut self) {
         self.disconnect();
+        // A second panic would abort the suite, and hide what failed.
+        if std::thread::panicking() {
+            return;
+        }
         if self.engine.dialect == Dialect::Firebird {
             std::fs::remove_file(file_of(&self.address)).unwrap();
-        } else if self.engine.dialect != Dialect::Sqlite && !std::thread::panicking() {
+        } else if self.engine.dialect != Dialect::Sqlite {
             let force = if self.engine.dialect == Dialect::Postgres { "WITH (FORCE)" } else { "" };
             self.engine.admin(None).run(&format!("DROP DATABASE {} {force}", self.database())).unwrap();
         }

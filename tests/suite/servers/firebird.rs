@@ -25,6 +25,7 @@ crate::cases![
     install_waits_for_programs_with_prepared_statements,
     replaced_guards_lose_nothing_of_a_connected_program,
     a_run_holds_no_garbage_back,
+    a_run_ends_only_when_the_server_has_let_it_go,
     a_node_survives_backup_and_restore,
     a_server_that_does_not_encrypt_needs_asking_for,
     the_accounting_example_runs,
@@ -428,4 +429,19 @@ fn a_table_is_added_while_a_program_is_connected(net: &mut Net) {
     assert_eq!((settle(&[&a, &b]), b.rows("SELECT * FROM tax")), (vec![3, 0], "1".into()));
     drop(program);
     converge(&[&a, &b], "SELECT * FROM tax ORDER BY id", "1; 2");
+}
+
+fn a_run_ends_only_when_the_server_has_let_it_go(net: &mut Net) {
+    let [a] = net.star(ITEM, TEA, &[]);
+    a.sql("CREATE SEQUENCE goodbyes");
+    let slow = "CREATE TRIGGER slow_goodbye ON DISCONNECT AS DECLARE n INTEGER = 0;
+        BEGIN WHILE (n < 2000000) DO n = n + 1; n = NEXT VALUE FOR goodbyes; END";
+    a.connect().run(slow).unwrap();
+    let goodbyes = || a.number("SELECT GEN_ID(goodbyes, 0) FROM RDB$DATABASE");
+    let before = goodbyes();
+    a.sync();
+    assert_eq!(
+        (goodbyes() - before, a.number("SELECT COUNT(*) FROM MON$ATTACHMENTS WHERE MON$SYSTEM_FLAG = 0")),
+        (1, 1)
+    );
 }

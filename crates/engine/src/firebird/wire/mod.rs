@@ -28,6 +28,7 @@ mod op {
     pub const DISCONNECT: u32 = 6;
     pub const RESPONSE: u32 = 9;
     pub const ATTACH: u32 = 19;
+    pub const DETACH: u32 = 21;
     pub const BEGIN: u32 = 29;
     pub const COMMIT: u32 = 30;
     pub const ROLLBACK: u32 = 31;
@@ -77,6 +78,8 @@ const CACHED_STATEMENTS: usize = 48;
 const ROWS_PER_FETCH: u32 = 2000;
 /// A value is sent as a blob if it is longer than a string can be, or once its message has this many bytes.
 const INLINE_BYTES: usize = 32_000;
+/// A link that has died unnoticed delays the end of a run by this much.
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 struct Prepared {
@@ -89,6 +92,8 @@ pub struct Connection {
     /// For reads outside a transaction. One that is read-only and reads what is committed holds no garbage back.
     idle: u32,
     current: Option<u32>,
+    /// Every transaction that has not ended, those two included.
+    open: Vec<u32>,
     /// For statements that run once.
     spare: u32,
     /// The least recently used comes first.
@@ -122,20 +127,23 @@ impl Connection {
         })?;
         link.set_timeout(timeout)?;
         let answers = link.answers(3)?;
+        let (idle, spare) = (answers[0].handle, answers[1].handle);
+        let connection = Self { link, idle, current: None, open: vec![idle], spare, cache: IndexMap::new() };
         ensure!(
             link::items(&answers[2].data, &[]).any(|item| item == (DIALECT, &[3])),
             "it is a dialect 1 database, which has no BIGINT and keeps large amounts as floats; hubcap needs dialect 3"
         );
-        Ok(Self { link, idle: answers[0].handle, current: None, spare: answers[1].handle, cache: IndexMap::new() })
+        Ok(connection)
     }
 
     /// Starts a transaction that statements do not run in.
     pub fn begin_aside(&mut self, parameters: &[&[u8]]) -> Result<u32> {
         put_begin(&mut self.link, parameters);
-        Ok(self.link.answer()?.handle)
+        self.link.answer().map(|answer| answer.handle).inspect(|transaction| self.open.push(*transaction))
     }
 
     pub fn end_aside(&mut self, transaction: u32) -> Result<()> {
+        self.open.retain(|open| *open != transaction);
         self.link.put(&[op::ROLLBACK, transaction]).answer().map(|_| ())
     }
 
@@ -149,6 +157,7 @@ impl Connection {
     pub fn commit(&mut self) -> Result<()> {
         if let Some(transaction) = self.current {
             self.link.put(&[op::COMMIT, transaction]).answer()?;
+            self.open.retain(|open| *open != transaction);
         }
         self.current = None;
         Ok(())
@@ -343,9 +352,14 @@ fn put_begin(link: &mut Link, parameters: &[&[u8]]) {
     link.put(&[op::BEGIN, 0]).put_sized(&[vec![3], parameters.concat()].concat());
 }
 
-/// The server rolls back and detaches for a client that says goodbye, and logs an error for one that does not.
+/// A socket that closes makes the server cancel the request at hand. If that request is freeing the attachment, the whole
+/// server can crash or hang. So we wait until we are detached, for which every transaction must have ended.
 impl Drop for Connection {
     fn drop(&mut self) {
-        let _ = self.link.put(&[op::DISCONNECT]).flush();
+        self.open.iter().for_each(|transaction| _ = self.link.put(&[op::ROLLBACK, *transaction]));
+        self.link.put(&[op::DETACH, 0]).ignored += self.open.len();
+        if self.link.set_timeout(GOODBYE_TIMEOUT).and_then(|()| self.link.answer()).is_ok() {
+            let _ = self.link.put(&[op::DISCONNECT]).flush();
+        }
     }
 }
