@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::parser::ValueSource;
-use clap::{Arg, ArgAction, ArgGroup, Command};
+use clap::{Arg, ArgAction, ArgGroup, ArgMatches, Command};
 use itertools::Itertools;
 use toml::{Table, Value};
 
@@ -16,42 +16,56 @@ const INSTALLS_OWN: [&str; 2] = ["node", "all"];
 /// Adds the file's flags to `typed`. Also returns the file, if there is one.
 pub fn complete(program: &Command, mut typed: Vec<OsString>) -> Result<(Vec<OsString>, Option<PathBuf>)> {
     let lenient = program.clone().ignore_errors(true).try_get_matches_from(&typed).ok();
-    let Some((name, given)) = lenient.as_ref().and_then(|matches| matches.subcommand()) else {
-        return Ok((typed, None));
-    };
-    let named =
-        lenient.iter().chain([given]).find_map(|matches| matches.try_get_one::<PathBuf>("config").ok().flatten());
+    let Some(matches) = lenient.filter(|matches| matches.subcommand().is_some()) else { return Ok((typed, None)) };
+    let levels = std::iter::successors(matches.subcommand(), |(_, given)| given.subcommand()).collect_vec();
+    let named = matches
+        .try_get_one::<PathBuf>("config")
+        .ok()
+        .flatten()
+        .or_else(|| levels.iter().find_map(|(_, given)| given.try_get_one::<PathBuf>("config").ok().flatten()));
     let usual =
         [Some(PathBuf::from(FILE_NAME)), dirs::config_dir().map(|folder| folder.join("hubcap").join(FILE_NAME))];
     let Some(path) = named.cloned().or_else(|| usual.into_iter().flatten().find(|path| path.exists())) else {
         return Ok((typed, None));
     };
-    let (path, command) =
-        (std::path::absolute(path)?, program.find_subcommand(name).context("there is no such command")?);
-    let read = || {
-        let is_given = |arg: &Arg| given.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine);
-        let conflicts = |a: &Arg, b: &Arg| {
-            let has_both = |group: &ArgGroup| [a, b].iter().all(|arg| group.get_args().contains(arg.get_id()));
-            command.get_arg_conflicts_with(a).contains(&b)
-                || command.get_groups().any(|group| !group.clone().is_multiple() && has_both(group))
-        };
-        let mut flags = Vec::new();
-        for (arg, value) in settings_for(program, command, &read_table(&path)?)? {
-            if !command
-                .get_arguments()
-                .filter(|other| is_given(other))
-                .any(|other| other == arg || conflicts(arg, other) || conflicts(other, arg))
-            {
-                flags.extend(as_flags(arg, &value, path.parent().unwrap_or(&path))?);
-            }
+    let path = std::path::absolute(path)?;
+    let mut splice = || {
+        let (file, folder) = (read_table(&path)?, path.parent().unwrap_or(&path));
+        let (mut command, mut next) = (program, 1);
+        for (name, given) in &levels {
+            command = command.find_subcommand(name).context("there is no such command")?;
+            let settings = settings_for(program, command, &file)?.into_iter();
+            let flags: Vec<_> = settings
+                .filter(|(arg, _)| !is_overruled(command, given, arg))
+                .map(|(arg, value)| as_flags(arg, &value, folder))
+                .flatten_ok()
+                .try_collect()?;
+            let place = (next..typed.len()).find(|at| typed[*at] == *name && typed[at - 1] != "--config");
+            let after_name = place.map_or(typed.len(), |at| at + 1);
+            next = after_name + flags.len();
+            typed.splice(after_name..after_name, flags);
         }
-        anyhow::Ok(flags)
+        anyhow::Ok(())
     };
-    let flags = read().with_context(|| path.display().to_string())?;
-    let after_name =
-        (1..typed.len()).find(|at| typed[*at] == name && typed[at - 1] != "--config").map_or(typed.len(), |at| at + 1);
-    typed.splice(after_name..after_name, flags);
+    splice().with_context(|| path.display().to_string())?;
     Ok((typed, Some(path)))
+}
+
+/// Whether `arg` was typed, or a flag that excludes it.
+fn is_overruled(command: &Command, given: &ArgMatches, arg: &Arg) -> bool {
+    // A group learns of its flags only when its command is built.
+    let mut command = command.clone();
+    command.build();
+    let is_typed = |other: &&Arg| {
+        given.ids().contains(other.get_id())
+            && given.value_source(other.get_id().as_str()) == Some(ValueSource::CommandLine)
+    };
+    let conflicts = |a: &Arg, b: &Arg| {
+        let has_both = |group: &ArgGroup| [a, b].iter().all(|arg| group.get_args().contains(arg.get_id()));
+        command.get_arg_conflicts_with(a).contains(&b)
+            || command.get_groups().any(|group| !group.clone().is_multiple() && has_both(group))
+    };
+    command.get_arguments().filter(is_typed).any(|other| other == arg || conflicts(arg, other) || conflicts(other, arg))
 }
 
 fn read_table(path: &Path) -> Result<Table> {
@@ -74,23 +88,18 @@ fn flag<'a>(command: &'a Command, key: &str) -> Option<&'a Arg> {
 fn settings_for<'a>(program: &'a Command, command: &'a Command, file: &Table) -> Result<Vec<(&'a Arg, Value)>> {
     let (mut own, mut common) = (Vec::new(), Vec::new());
     for (key, value) in file {
-        let Value::Table(section) = value else {
-            ensure!(
-                program.get_subcommands().any(|known| flag(known, key).is_some()),
-                "unknown key {key}; a key is the name of a flag, without its dashes"
-            );
-            let is_for_it = command.get_name() == "install" || !INSTALLS_OWN.contains(&plain(key).as_str());
-            common.extend(flag(command, key).filter(|_| is_for_it).map(|arg| (arg, value.clone())));
+        if let Value::Table(section) = value {
+            own.extend(section_for(program, &[], key, section, command)?);
             continue;
-        };
-        let meant = program
-            .find_subcommand(plain(key))
-            .with_context(|| format!("unknown section [{key}]; a section is named after a command"))?;
-        for (key, value) in section {
-            let arg = flag(meant, key)
-                .with_context(|| format!("unknown key {key} in [{meant}]; `hubcap {meant} --help` lists its flags"))?;
-            own.extend((meant.get_name() == command.get_name()).then(|| (arg, value.clone())));
         }
+        ensure!(
+            program.get_subcommands().any(|known| flag(known, key).is_some()),
+            "unknown key {key}; a key is the name of a flag, without its dashes"
+        );
+        // A second word's flags, such as `--for` and `--key`, mean something else than a command's of the same name.
+        let is_command = program.get_subcommands().any(|known| std::ptr::eq(known, command));
+        let is_for_it = command.get_name() == "install" || (is_command && !INSTALLS_OWN.contains(&plain(key).as_str()));
+        common.extend(flag(command, key).filter(|_| is_for_it).map(|arg| (arg, value.clone())));
     }
     if let Some((arg, _)) =
         [&own, &common].into_iter().find_map(|settings| settings.iter().duplicates_by(|(arg, _)| arg.get_id()).next())
@@ -98,6 +107,32 @@ fn settings_for<'a>(program: &'a Command, command: &'a Command, file: &Table) ->
         bail!("{} is set twice, in two spellings; delete one", arg.get_long().unwrap_or_default());
     }
     Ok(own.into_iter().chain(common).unique_by(|(arg, _)| arg.get_id()).collect())
+}
+
+/// Checks the section `name` of `parent`, whose words are `above`, and those in it. Returns what is for `command`.
+fn section_for<'a>(
+    parent: &'a Command,
+    above: &[&str],
+    name: &str,
+    section: &Table,
+    command: &Command,
+) -> Result<Vec<(&'a Arg, Value)>> {
+    let words = [above, &[name]].concat();
+    let (title, spelled) = (words.join("."), words.iter().map(|word| plain(word)).join(" "));
+    let meant = parent
+        .find_subcommand(plain(name))
+        .with_context(|| format!("unknown section [{title}]; a section is named after a command"))?;
+    let mut settings = Vec::new();
+    for (key, value) in section {
+        if let Value::Table(inner) = value {
+            settings.extend(section_for(meant, &words, key, inner, command)?);
+            continue;
+        }
+        let arg = flag(meant, key)
+            .with_context(|| format!("unknown key {key} in [{title}]; `hubcap help {spelled}` lists its flags"))?;
+        settings.extend(std::ptr::eq(meant, command).then(|| (arg, value.clone())));
+    }
+    Ok(settings)
 }
 
 /// A path starts from the file's `folder`, since a scheduler starts in another.

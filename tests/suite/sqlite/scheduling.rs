@@ -13,6 +13,7 @@ crate::cases![
     the_log_is_rotated,
     caps_hold_only_in_business_hours,
     a_running_node_outlasts_its_hub_and_stops_on_a_signal,
+    a_second_word_has_its_section_and_typed_flags_overrule,
 ];
 
 fn a_printed_cron_line_runs_as_it_stands(net: &mut Net) {
@@ -72,6 +73,9 @@ fn wrong_settings_are_named(net: &mut Net) {
         ("log-file = \"C:\\new\\today.log\"", "single quotes"),
         ("log-file = \"C:\\shop.log\"", "single quotes"),
         ("max_rows = 1\nmax-rows = 2", "set twice"),
+        ("log-file = '~/shop.log'", "write the path out"),
+        ("[tables.paws]", "unknown section [tables.paws]"),
+        ("[tables.pause]\nfour = '2h'", "`hubcap help tables pause`"),
     ] {
         std::fs::write(net.path("hubcap.toml"), text).unwrap();
         a.hubcap("sync", &[]).expect(2).says(words);
@@ -122,4 +126,17 @@ fn a_running_node_outlasts_its_hub_and_stops_on_a_signal(net: &mut Net) {
     assert_eq!((b.rows(ITEMS), log().matches("no such file").count()), ("2,jam,5,20".into(), 1));
     assert!(Command::new("sh").args(["-c", &format!("kill {}", running.0.id())]).status().unwrap().success());
     assert!(running.exit_code() == Some(0) && log().ends_with("stopped\n"), "{}", log());
+}
+
+fn a_second_word_has_its_section_and_typed_flags_overrule(net: &mut Net) {
+    let [a, _] = net.star(ITEM, TEA, &[]);
+    let text = "for = 'a snapshot'\n[tables.pause]\nforever = true\n[query]\nall = true\nwait = '0s'";
+    std::fs::write(net.path("hubcap.toml"), text).unwrap();
+    let pause = |flags: &[&str]| {
+        a.hubcap("tables", &[&["pause", "item"], flags].concat()).expect(0);
+        a.hubcap("tables", &[]).out
+    };
+    assert_eq!([pause(&[]), pause(&["--for", "2h"])].map(|listing| listing.contains("until 2")), [false, true]);
+    a.hubcap("query", &["--node", "b", "low"]).expect(3).says("b");
+    a.hubcap("query", &["low"]).expect(3);
 }
