@@ -5,29 +5,49 @@ use itertools::Itertools;
 
 /// A file of statements, each under a line `-- name: NAME`.
 #[derive(Clone, Copy)]
-pub struct SqlFile(pub &'static str);
+pub struct SqlFile(pub fn() -> &'static [Statement]);
+
+/// A name, and its text.
+pub type Statement = (&'static str, &'static str);
 
 /// Embeds a file of `sql/`.
 #[macro_export]
+macro_rules! sql_text {
+    ($path:literal) => {
+        include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/../../sql/", $path))
+    };
+}
+
+/// Embeds a file of named statements, which is parsed at its first use.
+#[macro_export]
 macro_rules! sql_file {
     ($path:literal) => {
-        $crate::sql::SqlFile(include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/../../sql/", $path)))
+        $crate::sql::SqlFile(|| {
+            static PARSED: std::sync::OnceLock<Vec<$crate::sql::Statement>> = std::sync::OnceLock::new();
+            PARSED.get_or_init(|| $crate::sql::SqlFile::parse($crate::sql_text!($path)))
+        })
     };
 }
 
 impl SqlFile {
-    pub fn statements(self) -> impl Iterator<Item = (&'static str, &'static str)> {
-        self.0.split("-- name: ").skip(1).filter_map(|section| {
+    pub fn parse(text: &'static str) -> Vec<Statement> {
+        let statement = |section: &'static str| {
             let (name, mut body) = section.split_once('\n')?;
             while body.starts_with("--") {
                 body = body.split_once('\n')?.1;
             }
             Some((name.trim_end(), body.trim().trim_end_matches(';')))
-        })
+        };
+        text.split("-- name: ").skip(1).filter_map(statement).collect()
+    }
+
+    pub fn statements(self) -> &'static [Statement] {
+        self.0()
     }
 
     pub fn get(self, name: &str) -> &'static str {
-        self.statements().find(|(found, _)| *found == name).unwrap_or_else(|| panic!("no statement {name} in sql/")).1
+        let found = self.statements().iter().find(|(found, _)| *found == name);
+        found.unwrap_or_else(|| panic!("no statement {name} in sql/")).1
     }
 
     pub fn fill(self, name: &str, values: &[(&str, &str)]) -> String {

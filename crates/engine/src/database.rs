@@ -34,6 +34,10 @@ pub struct Capabilities {
     pub counters_climb: bool,
     /// Our own tables can hold every character, whatever the application's can.
     pub stores_any_text: bool,
+    /// hubcap can create the application's tables, and add columns and guards to them.
+    pub defines_tables: bool,
+    /// Our tables are stored apart from the application's rows, so one can be restored without the other.
+    pub is_mirror: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use hubcap_capture::sql::{fill, literal, quote, swap_case};
-use hubcap_capture::sql_file;
+use hubcap_capture::sql_text;
 use hubcap_engine::{Address, Open};
 use hubcap_model::{Dialect, Origin};
 use hubcap_session::codec;
@@ -66,7 +66,7 @@ pub fn grants(address: &Address, node: &str, account: &str) -> Result<String> {
         "an account's name has at most {most} bytes here; pass a shorter one with --account"
     );
     let values = [
-        ("grants", fill(sql_file!("common/hub_account.sql").0.trim_end(), &[("account", &quote(dialect, account))])),
+        ("grants", fill(sql_text!("common/hub_account.sql").trim_end(), &[("account", &quote(dialect, account))])),
         ("account", quote(dialect, account)),
         (
             "account_name",

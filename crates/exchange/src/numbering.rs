@@ -101,6 +101,13 @@ fn counters<'a>(db: &dyn Database, schema: &'a Schema) -> (Vec<Counter<'a>>, Vec
     (counters, left)
 }
 
+/// As [`counters`], without those that hubcap may not move just now.
+fn movable_counters<'a>(db: &mut dyn Database, schema: &'a Schema) -> (Vec<Counter<'a>>, Vec<String>) {
+    let (mut counters, left) = counters(db, schema);
+    counters.retain(|counter| db.sets_counter(counter.definition));
+    (counters, left)
+}
+
 /// The lane that a new node should take, if it has use for one and its server can give it.
 pub fn choose_lane(db: &mut dyn Database, schema: &Schema, roster: Option<&Roster>) -> Result<Option<u32>> {
     // A stride applies to every table, and would use up a tiny key in a few inserts.
@@ -161,8 +168,7 @@ impl Node {
     /// Moves each counter to ids of this node's own, clear of those that `incoming` brings. Says what it changed.
     pub(crate) fn arrange_ids(&mut self, incoming: &[&Header], is_first_time: bool) -> Result<Vec<String>> {
         let schema = Rc::clone(&self.schema);
-        let (mut counters, mut notes) = counters(&*self.db, &schema);
-        counters.retain(|counter| self.db.sets_counter(counter.definition));
+        let (counters, mut notes) = movable_counters(&mut *self.db, &schema);
         if counters.is_empty() || self.identity.slot == Identity::NO_SLOT {
             return Ok(notes);
         }
@@ -230,14 +236,11 @@ impl Node {
             return Ok(());
         }
         let (db, timelines) = (&mut *self.db, Timeline::of_each(&self.schema, &firsts)?);
-        for counter in counters(db, &self.schema)
+        for counter in movable_counters(db, &self.schema)
             .0
             .iter()
             .filter(|counter| self.schema.tables[counter.table].key == [counter.column])
         {
-            if !db.sets_counter(counter.definition) {
-                continue;
-            }
             let next = db.next_ids(&[(counter.definition, counter.column)])?[0];
             let own = self
                 .identity
@@ -331,8 +334,7 @@ impl Node {
 
     /// A counter that stays put could run into the ids that other nodes have left here.
     pub(crate) fn release_ids(&mut self) -> Result<()> {
-        let (mut counters, _) = counters(&*self.db, &self.schema);
-        counters.retain(|counter| self.db.sets_counter(counter.definition));
+        let (counters, _) = movable_counters(&mut *self.db, &self.schema);
         for counter in &counters {
             let next = self.db.next_ids(&[(counter.definition, counter.column)])?[0];
             let highest = rows::highest(&mut *self.db, counter.definition, counter.column, 0..i64::MAX)?;

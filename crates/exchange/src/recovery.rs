@@ -142,8 +142,8 @@ impl Node {
     }
 
     /// An old mirror has logged whatever its files have gained since, and other sessions may have carried that.
-    fn distrusts_log(&mut self, cause: Cause) -> bool {
-        self.db.files().is_some() && cause != Cause::Stale
+    fn distrusts_log(&self, cause: Cause) -> bool {
+        self.db.capabilities().is_mirror && cause != Cause::Stale
     }
 
     /// Makes a copy of a node's database a node of its own.

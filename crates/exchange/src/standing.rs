@@ -75,7 +75,7 @@ impl Node {
     /// A database that is restored applies again what it has lost. A mirror's files may have that already.
     fn find_old_mirror(&mut self, hub: &mut Hub, roster: &Roster) -> Result<Option<u32>> {
         let origin = self.identity.origin;
-        let report = if self.db.files().is_some() { hub.report_of(origin)? } else { None };
+        let report = if self.db.capabilities().is_mirror { hub.report_of(origin)? } else { None };
         Ok(report.filter(|(_, report)| !self.heads.seen().covers(&report.seen)).map(|_| roster.heads().last_of(origin)))
     }
 

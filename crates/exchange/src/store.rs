@@ -42,13 +42,13 @@ impl Columns for Row {
 
 /// Fills in the engine's types and its clock.
 pub fn in_dialect(db: &dyn Database, sql: &str) -> String {
-    fill(sql, &db.types().statements().collect_vec())
+    fill(sql, db.types().statements())
 }
 
 /// The statements of `file` that create the tables which are not there yet.
 pub fn missing_tables(db: &mut dyn Database, file: SqlFile) -> Result<Vec<String>> {
     let mut statements = Vec::new();
-    for (table, sql) in file.statements() {
+    for &(table, sql) in file.statements() {
         if !db.has_table(table)? {
             statements.push(in_dialect(db, sql));
         }

@@ -24,6 +24,7 @@ fn a_replica_follows_and_refuses_writes(net: &mut Net) {
     b.sql("UPDATE rpl_node SET caught_up_at = caught_up_at - 120000");
     assert_eq!(b.number(is_fresh), 0);
     b.hubcap("status", &["--local", "--max-lag", "1m"]).expect(3).says("b has not caught up for 2 minutes");
+    b.hubcap("tables", &["pause", "item"]).expect(1).says("nothing to pause");
     b.hubcap("install", &["--writable"]).expect(0);
     b.sql("UPDATE item SET price = 4");
     converge(&[&a, &b], ITEMS, "1,tea,4,9");

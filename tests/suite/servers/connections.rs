@@ -138,7 +138,7 @@ fn an_idle_sync_and_many_small_sessions_take_few_round_trips(net: &mut Net) {
     // A sync that begins a new hour also hands in the last one.
     let (idle, bytes) = cost(&a).min(cost(&a));
     // Logging in takes one round trip on PostgreSQL without a password, and up to two on MySQL. Firebird takes five,
-// and one to detach.
+    // and one to detach.
     let login = if net.hub.engine.dialect == Dialect::Firebird { (6, 1200) } else { (2, 0) };
     assert!(idle <= login.0 + 3 && bytes <= login.1 + 4096, "{idle} round trips, {bytes} bytes");
     for _ in 0..100 {

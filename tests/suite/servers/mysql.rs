@@ -13,6 +13,7 @@ crate::cases![
     a_connection_that_sets_its_clock_does_not_move_stamps,
     a_row_above_the_packet_limit_is_held,
     narrow_keys_are_named_and_a_stride_needs_its_right,
+    a_truncated_replica_is_loaded_anew,
 ];
 
 fn every_type_arrives_exactly(net: &mut Net) {
@@ -146,4 +147,12 @@ fn a_dropped_child_does_not_fail_its_parents_deletes(net: &mut Net) {
     a.hubcap("sync", &[]).expect(1).says("remove sale");
     a.hubcap("tables", &["remove", "sale"]).expect(0);
     converge(&[&a, &b], ITEMS, "1,tea,3,10");
+}
+
+fn a_truncated_replica_is_loaded_anew(net: &mut Net) {
+    let ([a], b) = (net.star(ITEM, TEA, &[]), net.db("b"));
+    net.install(&b, &["--replica"]).expect(0);
+    b.sql("TRUNCATE item");
+    converge(&[&b, &a], ITEMS, "1,tea,3,10; 2,jam,5,20");
+    assert_eq!(b.number("SELECT COUNT(*) FROM rpl_sessions"), 0);
 }

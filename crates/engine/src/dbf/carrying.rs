@@ -57,7 +57,6 @@ impl Mirrored {
             ensure!(state.writes, "this node only sends; `hubcap install DB --write` lets it write to its files");
             let folder = state.list(&self.path, &self.patience)?;
             let source = Source::open(&folder, table, state.known(&table.name), Access::Write)?;
-            source.file.check_whole()?;
             ensure!(!source.file.has_uncounted_records()?, "it has records that its header does not count; repair it");
             let index = Index::open_proven(&folder, &source.file)?;
             let counters = counters.iter().map(|column| source.fields[*column]).collect();
@@ -97,10 +96,7 @@ fn load(mirror: &mut dyn Database, source: &Source, known: &mut Known) -> Result
 }
 
 fn scan_table(mirror: &mut dyn Database, folder: &Folder<'_>, table: &Table, known: &mut Known) -> Result<()> {
-    let open = |access| {
-        let source = Source::open(folder, table, known, access)?;
-        source.file.check_whole().map(|()| source)
-    };
+    let open = |access| Source::open(folder, table, known, access);
     // Most tables have not changed, and finding that out takes no lock.
     let is_unchanged =
         |digest| open(Access::Look).and_then(|source| source.file.digest()).is_ok_and(|now| now == digest);
@@ -168,7 +164,6 @@ impl Files for Mirrored {
 
     fn obstacle(&mut self, table: &Table) -> Result<Option<String>> {
         let read = self.open_source(table, Access::Look).and_then(|source| {
-            source.file.check_whole()?;
             if !matches!(source.file.page(), CodePage::Unknown) {
                 return Ok(());
             }

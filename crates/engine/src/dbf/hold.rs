@@ -7,9 +7,9 @@ use anyhow::{Context, Result, bail, ensure};
 use hubcap_dbf::{self as dbf, Index};
 use hubcap_model::{Key, Value};
 
+use super::SQL;
 use super::journal::{Change, Journal, Subject};
 use super::source::{Source, key_at, place_of};
-use super::statement;
 use crate::{Database, DbError, ErrorKind, Row, Verb, Write};
 
 pub struct Hold {
@@ -51,7 +51,7 @@ impl Hold {
     }
 
     fn query(&self, mirror: &mut dyn Database, name: &str, values: &[Value]) -> Result<Option<Row>> {
-        Ok(mirror.query(statement(name), &[std::slice::from_ref(&self.source.id), values].concat())?.pop())
+        Ok(mirror.query(SQL.get(name), &[std::slice::from_ref(&self.source.id), values].concat())?.pop())
     }
 
     fn is_dirty(&self, mirror: &mut dyn Database, number: u32) -> Result<bool> {
@@ -97,7 +97,7 @@ impl Hold {
             self.record_at(mirror, &place)?;
             self.query(mirror, "vacate", std::slice::from_ref(&place))?;
         }
-        mirror.query(statement("release_claims"), std::slice::from_ref(&dirty.id))?;
+        mirror.query(SQL.get("release_claims"), std::slice::from_ref(&dirty.id))?;
         let row = if write.verb == Verb::Delete { None } else { self.source.mirrored_row(mirror, &key)? };
         if row.is_none() && dirty.number.is_none() {
             return Ok(());
@@ -113,7 +113,7 @@ impl Hold {
             self.claim(mirror, &mut dirty, &key, tag, index_key)?;
         }
         if key != old_key || dirty.number != was_at {
-            mirror.query(statement("move_dirty"), &[place, dirty.number.into(), dirty.id])?;
+            mirror.query(SQL.get("move_dirty"), &[place, dirty.number.into(), dirty.id])?;
         }
         Ok(())
     }
@@ -146,7 +146,7 @@ impl Hold {
             }
         }
         let claim = [dirty.id.clone(), tag.into(), self.source.id.clone(), index_key.into()];
-        ensure!(!mirror.query(statement("claim"), &claim)?.is_empty(), taken("another row".to_owned()));
+        ensure!(!mirror.query(SQL.get("claim"), &claim)?.is_empty(), taken("another row".to_owned()));
         Ok(())
     }
 
@@ -167,7 +167,7 @@ impl Hold {
 
     /// Appends the new memos, puts the changes in the journal, and has `rpl_records` say what the records will be.
     pub fn prepare(&self, mirror: &mut dyn Database, journal: &mut Journal) -> Result<()> {
-        let (source, keep) = (&self.source, statement("keep_record"));
+        let (source, keep) = (&self.source, SQL.get("keep_record"));
         let key = source.table.primary_key.iter().map(|column| source.fields[*column]).collect();
         let subject = Subject {
             table: source.table.name.clone(),
@@ -178,7 +178,7 @@ impl Hold {
         let (mut is_first, mut highest) = (true, BTreeMap::new());
         let (mut count, mut after, mut kept) = (source.file.count(), Value::Int(0), Vec::new());
         loop {
-            let page = mirror.query(statement("dirty_after"), &[source.id.clone(), after])?;
+            let page = mirror.query(SQL.get("dirty_after"), &[source.id.clone(), after])?;
             let Some(last) = page.last() else { break };
             after = last[0].clone();
             for dirty in &page {

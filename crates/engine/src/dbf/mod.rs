@@ -12,7 +12,7 @@ mod structure;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
+
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -32,12 +32,6 @@ use hold::Hold;
 use state::State;
 
 const SQL: SqlFile = sql_file!("dbf/mirror.sql");
-
-/// For the statements that run for every row.
-fn statement(name: &str) -> &'static str {
-    static BY_NAME: LazyLock<BTreeMap<&str, &str>> = LazyLock::new(|| SQL.statements().collect());
-    BY_NAME[name]
-}
 
 /// How long a run waits for the program's locks, in all, before it leaves the tables that are taken to the next.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -112,7 +106,7 @@ impl Database for Mirrored {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { counters_climb: false, ..self.mirror.capabilities() }
+        Capabilities { counters_climb: false, defines_tables: false, is_mirror: true, ..self.mirror.capabilities() }
     }
 
     fn files(&mut self) -> Option<&mut dyn Files> {

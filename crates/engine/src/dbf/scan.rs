@@ -10,8 +10,8 @@ use hubcap_session::{Fold, Sorter};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use super::SQL;
 use super::source::{Source, key_at, place_of};
-use super::statement;
 use crate::{Database, Row, Verb, Write};
 
 /// Flaws of one kind beyond these are only counted.
@@ -181,7 +181,7 @@ impl Scan<'_> {
             if self.known.is_empty()
                 && let Some(after) = self.cursor.take()
             {
-                self.known = self.mirror.query(statement("records_after"), &[self.source.id.clone(), after])?;
+                self.known = self.mirror.query(SQL.get("records_after"), &[self.source.id.clone(), after])?;
                 self.known.reverse();
                 self.cursor = self.known.first().map(|row| row[0].clone());
             }
@@ -196,7 +196,7 @@ impl Scan<'_> {
 
     fn keep(&mut self, place: &Value, number: u32, hash: Option<i64>) -> Result<()> {
         self.mirror
-            .query(statement("keep_record"), &[self.source.id.clone(), place.clone(), number.into(), hash.into()])
+            .query(SQL.get("keep_record"), &[self.source.id.clone(), place.clone(), number.into(), hash.into()])
             .map(|_| ())
     }
 
@@ -213,7 +213,7 @@ impl Scan<'_> {
             return self.keep(place, number.as_int().unwrap_or(0).try_into()?, None);
         }
         self.write(Verb::Delete, &[], &key_at(place)?.iter().collect_vec())?;
-        self.mirror.query(statement("forget_record"), &[self.source.id.clone(), place.clone()]).map(|_| ())
+        self.mirror.query(SQL.get("forget_record"), &[self.source.id.clone(), place.clone()]).map(|_| ())
     }
 
     fn insert(&mut self) -> Result<()> {

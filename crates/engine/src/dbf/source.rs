@@ -46,6 +46,7 @@ impl Source {
         known.obstacle.iter().try_for_each(|obstacle| Err(anyhow::anyhow!("{obstacle}")))?;
         let changed = || DbError::new(ErrorKind::Busy, "its structure has just changed");
         ensure!(file.signature() == known.signature, changed());
+        file.check_whole()?;
         let fields = table.columns.iter().map(|column| file.field_named(&column.name)).collect::<Option<_>>();
         Ok(Self {
             file,

@@ -16,7 +16,7 @@ use hubcap_capture::Role;
 use hubcap_capture::firebird::{Guards, TYPES, declare, grants, is_refusal, quote};
 use hubcap_capture::log::Log;
 use hubcap_capture::sql::{SqlFile, swap_case};
-use hubcap_capture::{Replicated, Routine, sql_file};
+use hubcap_capture::{Replicated, Routine, sql_file, sql_text};
 use hubcap_model::{Column, Dialect, Kind, Table, Value};
 use hubcap_session::Definition;
 use itertools::Itertools;
@@ -90,6 +90,8 @@ impl Database for Firebird {
             undoes_side_effects: true,
             counters_climb: false,
             stores_any_text: true,
+            defines_tables: true,
+            is_mirror: false,
         }
     }
 
@@ -218,7 +220,7 @@ impl Database for Firebird {
     }
 
     fn hub_account(&self) -> Option<&'static str> {
-        Some(sql_file!("firebird/hub_account.sql").0)
+        Some(sql_text!("firebird/hub_account.sql"))
     }
 
     fn select(&mut self, select: &Select<'_>, sink: RowSink<'_>) -> Result<()> {

@@ -15,7 +15,7 @@ use anyhow::{Result, bail};
 use hubcap_capture::log::Log;
 use hubcap_capture::mysql::{declare_like, quote, undo_table};
 use hubcap_capture::sql::SqlFile;
-use hubcap_capture::{Replicated, Routine, sql_file};
+use hubcap_capture::{Replicated, Routine, sql_file, sql_text};
 use hubcap_model::{Column, Dialect, Kind, Table, Value};
 use hubcap_session::Definition;
 use itertools::Itertools;
@@ -54,6 +54,8 @@ impl Database for Mysql {
             undoes_side_effects: true,
             counters_climb: true,
             stores_any_text: true,
+            defines_tables: true,
+            is_mirror: false,
         }
     }
 
@@ -113,7 +115,7 @@ impl Database for Mysql {
     }
 
     fn hub_account(&self) -> Option<&'static str> {
-        Some(sql_file!("mysql/hub_account.sql").0)
+        Some(sql_text!("mysql/hub_account.sql"))
     }
 
     fn select(&mut self, select: &Select<'_>, sink: RowSink<'_>) -> Result<()> {

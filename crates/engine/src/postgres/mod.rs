@@ -14,7 +14,7 @@ use anyhow::{Result, bail};
 use hubcap_capture::log::Log;
 use hubcap_capture::postgres::{TYPES, only, quote, quote_table};
 use hubcap_capture::sql::SqlFile;
-use hubcap_capture::{Replicated, Routine, sql_file};
+use hubcap_capture::{Replicated, Routine, sql_file, sql_text};
 use hubcap_model::{Column, Dialect, Table, Value};
 use hubcap_session::Definition;
 use itertools::Itertools;
@@ -75,6 +75,8 @@ impl Database for Postgres {
             undoes_side_effects: false,
             counters_climb: false,
             stores_any_text: self.stores_any_text,
+            defines_tables: true,
+            is_mirror: false,
         }
     }
 
@@ -149,7 +151,7 @@ impl Database for Postgres {
     }
 
     fn hub_account(&self) -> Option<&'static str> {
-        Some(sql_file!("postgres/hub_account.sql").0)
+        Some(sql_text!("postgres/hub_account.sql"))
     }
 
     fn select(&mut self, select: &Select<'_>, sink: RowSink<'_>) -> Result<()> {

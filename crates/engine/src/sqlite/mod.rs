@@ -90,6 +90,8 @@ impl Database for Sqlite {
             undoes_side_effects: false,
             counters_climb: true,
             stores_any_text: true,
+            defines_tables: true,
+            is_mirror: false,
         }
     }
 

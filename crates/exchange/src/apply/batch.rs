@@ -256,7 +256,7 @@ impl Node {
     }
 
     /// Keys move before anything else is written, and what that leaves in memory cannot be saved.
-    fn slice_name(&mut self, work: &Work<'_>) -> Option<Sliced> {
+    fn slice_name(&self, work: &Work<'_>) -> Option<Sliced> {
         let name = match work {
             Work::Sessions([Sealed { header, .. }])
                 if header.blobs().all(|blob| blob.rekeys == 0) && slices::is_large(std::slice::from_ref(header)) =>
@@ -267,7 +267,7 @@ impl Node {
             _ => return None,
         };
         // Nobody waits for a mirror, and its files stay locked throughout.
-        (self.db.capabilities().single_writer && self.db.files().is_none()).then_some(name)
+        (self.db.capabilities().single_writer && !self.db.capabilities().is_mirror).then_some(name)
     }
 
     fn apply_within(&mut self, work: &Work<'_>, batch: &mut Batch) -> Result<()> {
@@ -377,7 +377,7 @@ impl Node {
             .for_each(|table| incoming[table] = Timeline::default());
         let kin = Kin::of(&self.identity, &self.memo);
         // Files that only send are right as they are, however old their mirror was.
-        let is_mirror = db.files().is_some();
+        let is_mirror = db.capabilities().is_mirror;
         for table in (0..incoming.len()).filter(|table| schema.tables[*table].only_sends() && !batch.is_adoption) {
             incoming[table] = incoming[table].only(|session, _| !is_mirror && kin.wrote(session));
         }

@@ -123,7 +123,7 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
     }
 
     ensure!(
-        db.files().is_none() || !(identity.is_replica || options.add_columns),
+        db.capabilities().defines_tables || !(identity.is_replica || options.add_columns),
         "hubcap cannot alter a DBF file or refuse a program's writes to it; leave out --replica and --add-columns"
     );
     check::configure_files(&mut *db, &options.files, is_new || !options.dry_run)
@@ -307,7 +307,7 @@ fn revisit(
     match Node::connect(address, Rc::clone(observer), false) {
         Ok(mut node) => {
             let published = Published::read(&mut *node.db)?;
-            let additions = if options.add_columns && node.db.files().is_none() {
+            let additions = if options.add_columns && node.db.capabilities().defines_tables {
                 columns::additions(&mut *node.db, &node.schema, &published)?
             } else {
                 Vec::new()

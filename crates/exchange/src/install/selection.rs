@@ -66,7 +66,7 @@ impl Selection {
         let find = |typed: &str| known(typed).ok_or_else(|| unknown_table(catalogue, typed));
         let excluded = self.exclude.iter().map(|typed| find(typed)).collect::<Result<Vec<_>>>()?;
         // A folder that shares no table with the network can only have come to publish its own.
-        let has_only_news = db.files().is_some()
+        let has_only_news = !db.capabilities().defines_tables
             && is_new
             && self.tables.is_empty()
             && published.names().all(|name| catalogue.table(name).is_none());

@@ -59,7 +59,7 @@ impl Setup {
             }),
         );
         let only_sends = db.files().map(|files| files.writes()).transpose()? == Some(false);
-        if db.files().is_some() {
+        if !db.capabilities().defines_tables {
             let absent = configs.extract_if(.., |config| catalogue.table(&config.table).is_none());
             left_out.extend(
                 absent.map(|config| (config.table, "the folder has no such table, and hubcap creates none".to_owned())),
@@ -337,7 +337,7 @@ impl Node {
     /// Creates and loads the tables that other nodes have added, where their names are free.
     pub(crate) fn take_offers(&mut self, report: &mut SyncReport) -> Result<()> {
         let catalogue = &self.schema.catalogue;
-        if self.db.files().is_some() {
+        if !self.db.capabilities().defines_tables {
             self.memo.change(&mut *self.db, |memo| memo.offered.retain(|name| catalogue.table(name).is_some()))?;
         }
         let is_taken = |name: &String| {
