@@ -85,7 +85,10 @@ impl Applying {
         let failure = |error, row| DbError { row, rolled_back: connection.is_autocommit(), ..errors::of_write(&error) };
         let mut written = 0;
         let width = write.key.len() + write.columns.len();
-        if write.verb == Verb::Insert && self.has_no_triggers && write.values.len() >= VALUES_PER_INSERT.max(width) {
+        // A statement that sets several rowids copies each index page that it touches, even under OR FAIL.
+        let gains_by_batches =
+            self.has_no_triggers && (rowid_alias(write.table).is_none() || write.table.indexes.is_empty());
+        if write.verb == Verb::Insert && gains_by_batches && write.values.len() >= VALUES_PER_INSERT.max(width) {
             let rows = (VALUES_PER_INSERT / width).max(1);
             let mut statement =
                 connection.prepare_cached(&statement(write, rows)).map_err(|error| failure(error, None))?;
