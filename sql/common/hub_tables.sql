@@ -25,7 +25,8 @@ CREATE TABLE rpl_hub_nodes (
 -- name: rpl_hub_mail
 -- Letters, whose content is in rpl_blob. A request is for `recipient`, or with 0 for whoever takes it first. A reply
 -- names its request, and has no content if it is a refusal. A call for a damaged session has that session's origin and
--- number in `request` and `refusal`. A remote request and its outcome are short, and stand in `body`.
+-- number in `request` and `refusal`, and the `body` "locked" if only a key is lacking. A remote request and its outcome
+-- are short, and stand in `body`.
 CREATE TABLE rpl_hub_mail (
   id BIGINT NOT NULL PRIMARY KEY,
   sender BIGINT NOT NULL,

@@ -17,6 +17,7 @@ use crate::apply::Turn;
 use crate::caps::Allowance;
 use crate::heartbeat::Vitals;
 use crate::hub::{Hub, Member};
+use crate::mail::Call;
 use crate::memo::{Memo, Slot};
 use crate::schema::Schema;
 use crate::scoping::Wants;
@@ -40,9 +41,9 @@ pub struct Node {
     pub(crate) stored_plans: HashMap<u32, Plan>,
     /// What this run has done or noticed besides exchanging sessions, for people.
     pub(crate) news: Vec<String>,
-    /// What this run has moved in letters, and the sessions that it has found damaged on the hub.
+    /// What this run has moved in letters, and the sessions that it could not read on the hub.
     pub(crate) mailed: Tally,
-    pub(crate) damaged: Vec<SessionId>,
+    pub(crate) calls: Vec<Call>,
     pub(crate) turn: Turn,
     /// What this run has heard that the keeper has applied; see `scoping`.
     pub(crate) kept: Option<Seen>,
@@ -302,7 +303,7 @@ impl Node {
             kept: None,
             allowance: Allowance::default(),
             mailed: Tally::default(),
-            damaged: Vec::new(),
+            calls: Vec::new(),
             observer,
         };
         node.reload().map(|()| node)

@@ -13,6 +13,7 @@ use crate::apply::Applied;
 use crate::caps::{Allowance, Caps};
 use crate::heartbeat::{self, CONTACT_INTERVAL};
 use crate::hub::{Hub, Roster};
+use crate::mail::Call;
 use crate::node::{Node, SQL};
 use crate::store::{self, Columns};
 use crate::transfer::Damaged;
@@ -277,8 +278,8 @@ impl Node {
         report
             .problems
             .extend(damaged.iter().map(|damaged| damaged.describe(&roster.name_of(damaged.session.origin), true)));
-        self.damaged =
-            damaged.iter().filter(|damaged| !damaged.is_only_locked()).map(|damaged| damaged.session).collect();
+        let call = |damaged: &Damaged| Call { session: damaged.session, is_only_locked: damaged.is_only_locked() };
+        self.calls = damaged.iter().map(call).collect();
     }
 
     fn note_contact(&mut self, roster: &Roster) -> Result<()> {

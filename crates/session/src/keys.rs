@@ -116,6 +116,10 @@ impl Keys {
         self.0.is_empty()
     }
 
+    pub fn shares_one_with(&self, other: &Self) -> bool {
+        self.0.iter().any(|key| other.0.contains(key))
+    }
+
     /// Whether `bytes` are plain, or sealed under one of the older keys.
     pub fn is_outdated(&self, bytes: &[u8]) -> bool {
         bytes.strip_prefix(&PREAMBLE).is_none_or(|rest| self.0.iter().skip(1).any(|key| rest.starts_with(&key.id())))

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use hubcap_model::Value;
 
 use super::{ITEM, ITEMS, TEA, prune};
-use crate::harness::{Db, Net, Run, command, converge};
+use crate::harness::{Db, Net, Run, command, converge, settle};
 
 crate::cases![
     a_key_hides_rows_from_the_hub_and_from_files,
@@ -13,6 +13,7 @@ crate::cases![
     a_key_is_rotated_while_a_shop_is_offline,
     a_running_network_takes_a_key,
     a_peers_definition_reaches_nothing_private,
+    what_went_out_under_a_wrong_key_is_sent_again,
 ];
 
 fn keygen(net: &Net, arguments: &[&str]) -> Run {
@@ -112,7 +113,7 @@ fn a_key_is_rotated_while_a_shop_is_offline(net: &mut Net) {
     b.sql("UPDATE item SET price = 9 WHERE id = 2");
     a.sync();
     b.hubcap("sync", &[]).expect(3).says("get the network's current key file");
-    a.sync();
+    assert!(!a.sync().out.contains("uploaded"));
     assert_eq!([&a, &b].map(|node| node.rows("SELECT price FROM item ORDER BY id")), ["8; 9", "3; 9"]);
     std::fs::copy(net.path("a.key"), net.path("b.key")).unwrap();
     converge(&[&b, &a], "SELECT price FROM item ORDER BY id", "8; 9");
@@ -149,4 +150,17 @@ fn a_peers_definition_reaches_nothing_private(net: &mut Net) {
     let catalogue = a.connect().catalogue().unwrap();
     let created = catalogue.table("t`\";DROP TABLE secret;--").unwrap();
     assert_eq!((created.columns.len(), created.foreign_keys.len()), (3, 0));
+}
+
+fn what_went_out_under_a_wrong_key_is_sent_again(net: &mut Net) {
+    let [a, b] = keyed(net);
+    keygen(net, &["other.key"]).expect(0);
+    b.hubcap("install", &["--key-file", "other.key"]).expect(1).says("none of this node's keys");
+    std::fs::copy(net.path("other.key"), net.path("b.key")).unwrap();
+    b.sql("UPDATE item SET price = 9 WHERE id = 2");
+    a.sql("UPDATE item SET price = 8 WHERE id = 1");
+    assert_eq!(settle(&[&b, &a]), [3, 3]);
+    std::fs::copy(net.path("a.key"), net.path("b.key")).unwrap();
+    converge(&[&b, &a], "SELECT price FROM item ORDER BY id", "8; 9");
+    assert_eq!(net.hub.number("SELECT COUNT(*) FROM rpl_hub_mail"), 0);
 }

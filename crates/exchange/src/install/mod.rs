@@ -90,6 +90,14 @@ pub fn install(address: &Address, options: &InstallOptions, observer: Rc<dyn Obs
         .transpose()?
         .or(installed.as_ref().and_then(|identity| identity.key_file.clone()));
     let keys = Keys::read(key_file.as_deref())?;
+    // A file that has been moved cannot be compared.
+    if let Some(Ok(old)) = installed.as_ref().and_then(|node| node.key_file.as_deref()).map(|old| Keys::read(Some(old)))
+    {
+        ensure!(
+            keys.shares_one_with(&old),
+            "that file has none of this node's keys, so its peers could not read it; to change the key, run `hubcap keygen FILE --rotate` on the file that it has"
+        );
+    }
     let (snapshot, mut report) =
         (options.from.as_deref().map(|path| SnapshotFile::open(path, &keys)).transpose()?, InstallReport::default());
     ensure!(

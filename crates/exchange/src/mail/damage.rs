@@ -1,25 +1,50 @@
 //! A session that is damaged on the hub is called for by the node that needs it, and uploaded again by one that has it.
+//!
+//! So is one under a key that the caller lacks. Either side may have the wrong key file, so it is replaced only by a node
+//! that cannot open it either.
 
 use anyhow::Result;
 use hubcap_model::{Origin, SessionId};
 use hubcap_session::{Keys, WrongKey};
+use itertools::Itertools;
 
 use super::{ANYONE, Envelope, TAKEN_FOR};
 use crate::SyncReport;
 use crate::hub::{Hub, Roster};
 use crate::mail::Letter;
-use crate::node::Node;
+use crate::node::{Identity, Node};
 use crate::shelf::{Shelf, Span, sound_header};
 
+/// The body of a call for a session that is only locked.
+const LOCKED: &[u8] = b"locked";
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Call {
+    pub session: SessionId,
+    pub is_only_locked: bool,
+}
+
+impl Envelope {
+    fn call(&self) -> Option<Call> {
+        Some(Call { session: self.wanted?, is_only_locked: self.body.as_deref() == Some(LOCKED) })
+    }
+}
+
 impl Hub {
-    fn call_for(&mut self, sender: Origin, session: SessionId) -> Result<()> {
+    fn call_for(&mut self, sender: Origin, call: Call) -> Result<()> {
         self.post(&Envelope {
             id: Letter::draw_id(),
             sender,
             recipient: ANYONE,
-            wanted: Some(session),
+            wanted: Some(call.session),
+            body: call.is_only_locked.then(|| LOCKED.to_vec()),
             ..Envelope::default()
         })
+    }
+
+    fn is_locked(&mut self, session: SessionId, reader: &Identity) -> Result<bool> {
+        let copies = Shelf::Hub(reader.origin).read(&mut *self.db, &[Span::header(session)])?.into_values().concat();
+        Ok(sound_header(copies, &reader.keys).is_err_and(|error| error.is::<WrongKey>()))
     }
 
     /// For a node that cannot join without the headers in `spans`. Returns whether it called for any.
@@ -27,7 +52,7 @@ impl Hub {
         let mut damaged = Shelf::Hub(sender).read(&mut *self.db, spans)?;
         damaged
             .retain(|_, copies| sound_header(std::mem::take(copies), keys).is_err_and(|error| !error.is::<WrongKey>()));
-        damaged.keys().try_for_each(|(session, _)| self.call_for(sender, *session))?;
+        damaged.keys().try_for_each(|&(session, _)| self.call_for(sender, Call { session, is_only_locked: false }))?;
         Ok(!damaged.is_empty())
     }
 }
@@ -42,17 +67,16 @@ impl Node {
     ) -> Result<()> {
         let sender = self.identity.origin;
         let (ours, theirs): (Vec<_>, Vec<_>) = calls.iter().partition(|call| call.sender == sender);
-        hub.withdraw(
-            ours.iter()
-                .filter(|call| !self.damaged.iter().any(|session| call.wanted == Some(*session)))
-                .map(|call| call.id),
-        )?;
-        for session in self.damaged.iter().filter(|session| ours.iter().all(|call| call.wanted != Some(**session))) {
-            hub.call_for(sender, *session)?;
+        let is_needed = |posted: &Envelope| posted.call().is_some_and(|call| self.calls.contains(&call));
+        hub.withdraw(ours.iter().filter(|posted| !is_needed(posted)).map(|posted| posted.id))?;
+        for call in self.calls.iter().filter(|call| ours.iter().all(|posted| posted.call() != Some(**call))) {
+            hub.call_for(sender, *call)?;
         }
-        for (call, session) in theirs.into_iter().filter_map(|call| Some((call, call.wanted?))) {
+        for (call, Call { session, is_only_locked }) in theirs.into_iter().filter_map(|call| Some((call, call.call()?)))
+        {
             let is_here = self.heads.seen().includes(session) && !self.memo.floor.includes(session);
             if is_here
+                && (!is_only_locked || hub.is_locked(session, &self.identity)?)
                 && call.taker.is_none_or(|(_, until)| until < roster.now)
                 && hub.take(call.id, sender, roster.now + TAKEN_FOR)?
             {

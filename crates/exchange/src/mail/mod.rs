@@ -27,6 +27,7 @@ use crate::store::{self, Columns};
 use crate::{SyncOptions, SyncReport, Tally, snapshot};
 
 pub use asking::Inquiry;
+pub use damage::Call;
 pub use letter::*;
 pub use ordering::{COMMANDS, Command, CommandState, Desk};
 
