@@ -108,7 +108,8 @@ impl Memos {
         let mut bytes = match self.format {
             Format::FoxPro => [&1_u32.to_be_bytes(), &length.to_be_bytes(), content].concat(),
             Format::DbaseIii => [content, &[END_MARK; 2]].concat(),
-            Format::DbaseIv => [&DBASE_IV_MARK, &(length + 8).to_le_bytes(), content].concat(),
+            // Some readers take the length to leave out its own header, and cut what they read at dBase's padding.
+            Format::DbaseIv => [&DBASE_IV_MARK, &(length + 8).to_le_bytes(), content, &[0x1f]].concat(),
         };
         bytes.resize(bytes.len().next_multiple_of(self.block.try_into()?), 0);
         self.disk.write(block * self.block, &bytes)?;

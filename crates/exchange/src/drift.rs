@@ -6,7 +6,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 use hubcap_capture::{Plan, Rename, Replicated};
 use hubcap_engine::{Address, Catalogue, Database, DbError, ErrorKind, Transaction};
-use hubcap_model::Millis;
+use hubcap_model::{Millis, find_name};
 use hubcap_session::Occasion;
 use itertools::Itertools;
 
@@ -185,7 +185,8 @@ impl Node {
             let Replicated { id, table: definition, .. } = &node.schema.tables[table];
             let before = &node.stored_plans[id];
             ensure!(
-                before.field(&before.name_for(old)).is_some(),
+                before.field(&before.name_for(old)).is_some()
+                    || find_name(before.layout.key.iter().map(String::as_str), &before.name_for(old)).is_some(),
                 "--renamed {text}: {old} was no replicated column at the last sync"
             );
             ensure!(definition.column_named(new).is_some(), "--renamed {text}: the table has no column {new}");

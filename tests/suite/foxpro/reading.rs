@@ -13,6 +13,7 @@ crate::cases![
     a_running_node_notices_the_files,
     the_foxpro_page_runs_as_written,
     a_blank_key_and_a_new_code_page_mark,
+    a_last_record_in_doubt_is_named,
 ];
 
 const ITEM: &str = "item = Table('Item', 'code C6, price N8.2, note M')";
@@ -95,7 +96,7 @@ fn a_file_that_is_missing_or_half_written_deletes_nothing(net: &mut Net) {
         ("item.memos.write_bytes(item.memos.read_bytes()[:512] + bytes(200))", "its memo is missing"),
         ("Path('item.dbf').write_bytes(b'')", "differ only in letter case"),
         ("item.write(item.start + item.length + 7, bytes(2 * item.length - 6))", "2 record(s) are gone, but"),
-        ("item.write(item.start + 2 * item.length + 7, bytes(item.length - 6))", "1 record(s) are gone, but"),
+        ("item.write(item.start + 2 * item.length + 7, bytes(item.length - 6))", "record 3: it may be half written"),
         ("item.write(8, struct.pack('<H', item.start - 1))", "header of Item.DBF is damaged"),
         ("item.write(10, struct.pack('<H', item.length + 1))", "is cut short"),
         ("item.write(item.start + item.length, b'?')", "record 2: it is damaged"),
@@ -186,4 +187,13 @@ fn a_blank_key_and_a_new_code_page_mark(net: &mut Net) {
     fox.program(r"t.write(29, b'\xc9'); poke('t', 2, 'id', b' ' * 20); poke('t', 3, None, b'*')");
     assert_eq!(settle(&[&fox, &web]), [3, 0]);
     assert_eq!(web.rows("SELECT * FROM t ORDER BY id"), "1.5,Щи; 2,b");
+}
+
+fn a_last_record_in_doubt_is_named(net: &mut Net) {
+    let fox = Fox::new(net, "fox", "t = Table('t', 'name C4, id I')");
+    fox.program("t.create(('a', 1), ('b', 2)).write(t.start + 2 * t.length, b'\\0')");
+    net.install(&fox, &["--key", "t=id"]).expect(3).says("record 2: it may be half written");
+    // Its only table can take another key once it has been removed.
+    fox.hubcap("tables", &["remove", "t"]).expect(0);
+    fox.hubcap("check", &["--key", "t=name"]).says("record 2");
 }

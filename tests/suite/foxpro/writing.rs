@@ -18,6 +18,11 @@ crate::cases![
     a_rollback_goes_by_values_and_names,
     an_old_mirror_counts_nothing_twice,
     an_auto_increment_field_outside_the_key_moves_on,
+    a_rollback_leaves_what_the_program_has_made_its_own,
+    a_rollback_keeps_an_edit_to_a_record_that_was_taken_over,
+    a_rollback_writes_nothing_past_an_index,
+    ids_that_would_overflow_a_tag_stay_as_they_are,
+    a_renamed_field_overwrites_no_edit,
 ];
 
 const STOCK: &str = "t = Table('t', 'id I, name C8, stock N6, note M')";
@@ -296,4 +301,67 @@ fn an_auto_increment_field_outside_the_key_moves_on(net: &mut Net) {
     web.sql("INSERT INTO t VALUES (7, 'b')");
     settle(&[&web, &fox]);
     assert_eq!(fox.program("print(struct.unpack_from('<i', t.path.read_bytes(), 51)[0])"), "8");
+}
+
+fn a_rollback_leaves_what_the_program_has_made_its_own(net: &mut Net) {
+    let (fox, web) = stocked(net, "t.create((1, 'a', '1', None), (2, 'b', '1', None))");
+    web.sql("DELETE FROM t WHERE id = 2");
+    web.sync();
+    fox.stop_at("apply.before_commit", "sync", &[]).kill();
+    fox.program("t.append((2, 'again', '1', None))");
+    fox.hubcap("tables", &["resume", "t"]).expect(0);
+    assert_eq!(fox.program("show('t', 'id name')"), "1,a; 2,again");
+}
+
+fn a_rollback_keeps_an_edit_to_a_record_that_was_taken_over(net: &mut Net) {
+    let (fox, web) = stocked(net, "t.create().index(id=(4, 'id', '', 4))");
+    for sql in ["INSERT INTO t (id, name) VALUES (1, 'a')", "DELETE FROM t"] {
+        web.sql(sql);
+        settle(&[&web, &fox]);
+    }
+    web.sql("INSERT INTO t (id, name) VALUES (1, 'web')");
+    web.sync();
+    fox.stop_at("apply.before_commit", "sync", &[]).kill();
+    fox.program("poke('t', 1, 'stock', b'     7')");
+    assert_eq!(settle(&[&fox, &web]), [3, 3]);
+    assert_eq!(fox.program("show('t', 'id name stock')"), "1,web,7");
+}
+
+fn a_rollback_writes_nothing_past_an_index(net: &mut Net) {
+    let (fox, web) = stocked(net, "t.create((1, 'a', '1', None))");
+    web.sql("UPDATE t SET name = 'web'");
+    web.sync();
+    fox.stop_at("apply.before_commit", "sync", &[]).kill();
+    fox.program("t.index(odd=(3, 'RIGHT(name,3)', '', 0))");
+    fox.hubcap("sync", &[]).expect(1).says("cannot compute").says("fox-hubcap.journal");
+    assert_eq!(fox.program("show('t', 'name')"), "web");
+    fox.program("file_of('t', 'cdx').unlink(); t.write(28, b'\\0')");
+    converge(&[&fox, &web], ALL, "1,web,1,");
+}
+
+fn ids_that_would_overflow_a_tag_stay_as_they_are(net: &mut Net) {
+    let fox = Fox::new(net, "fox", "t = Table('t', 'id I+, name C4')");
+    fox.program("t.create().index(id=(6, 'STR(id,6)', '', 4))");
+    net.install(&fox, &["--write"]).expect(0).says("keeps its numbering");
+    assert_eq!(fox.program("print(struct.unpack_from('<i', t.path.read_bytes(), 51)[0])"), "1");
+}
+
+fn a_renamed_field_overwrites_no_edit(net: &mut Net) {
+    let fox = Fox::new(net, "fox", "");
+    fox.program("Table('t', 'id I, city C10').create((1, 'Rome'), (2, 'Oslo'))");
+    let web = pair(net, &fox, &["--key", "t=id", "--write"]);
+    web.sql("UPDATE t SET city = 'Paris' WHERE id = 1");
+    web.sync();
+    fox.program("Table('t', 'id I, zip C10, town C20').create((1, '', 'Rome'), (2, '', 'Oslo'))");
+    fox.hubcap("upgrade", &["end", "--renamed", "t.city=town"]).expect(0);
+    settle(&[&fox, &web]);
+    assert_eq!([web.rows(ALL), fox.program("show('t', 'town')")], ["1,Paris; 2,Oslo", "Paris; Oslo"]);
+
+    fox.program("Table('t', 'nr I, zip C10, town C20').create((1, '', 'Paris'), (2, '', 'Bergen'))");
+    fox.hubcap("sync", &[]).expect(3).says("choose with --key");
+    fox.hubcap("install", &["--key", "t=town"]).expect(1).says("is replicated by the key id");
+    fox.hubcap("install", &["--key", "t=nr"]).expect(0);
+    web.sql("INSERT INTO t VALUES (3, 'Bern')");
+    assert_eq!(settle(&[&fox, &web]), [0, 0]);
+    assert_eq!([web.rows(ALL), fox.program("show('t', 'nr')")], ["1,Paris; 2,Bergen; 3,Bern", "1; 2; 3"]);
 }

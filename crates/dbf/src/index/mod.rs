@@ -6,7 +6,7 @@ mod tree;
 
 use std::collections::HashSet;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -191,16 +191,21 @@ impl Index {
 
     /// Fails if `record` could not be indexed. Returns its keys that must be unique, each with its tag's number.
     pub fn admit(&self, table: &Table, record: &[u8]) -> Result<Vec<(usize, Vec<u8>)>> {
+        for tag in self.tags.iter().filter(|tag| tag.is_candidate || !tag.has_null) {
+            ensure!(
+                !tag.rule()?.is_null(table, record) || tag.key(table, record)?.is_none(),
+                "index tag {} has no NULL key yet, and hubcap writes only keys whose format it has seen",
+                tag.name
+            );
+        }
+        self.unique_keys(table, record)
+    }
+
+    /// As [`Index::admit`], for a record whose keys the index has had before.
+    pub fn unique_keys(&self, table: &Table, record: &[u8]) -> Result<Vec<(usize, Vec<u8>)>> {
         let mut unique = Vec::new();
         for (at, tag) in self.tags.iter().enumerate() {
-            let Some(key) = tag.key(table, record)? else { continue };
-            if tag.rule()?.is_null(table, record) && (tag.is_candidate || !tag.has_null) {
-                bail!(
-                    "index tag {} has no NULL key yet, and hubcap writes only keys whose format it has seen",
-                    tag.name
-                );
-            }
-            unique.extend(tag.is_candidate.then_some((at, key)));
+            unique.extend(tag.key(table, record)?.filter(|_| tag.is_candidate).map(|key| (at, key)));
         }
         Ok(unique)
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use hubcap_capture::Replicated;
 use hubcap_capture::sql::quote;
 use hubcap_dbf::{Access, CodePage, FieldType, Folder, Index, UnknownCodePage};
@@ -38,13 +38,27 @@ impl Mirrored {
         }
         let state = State::read(&mut self.mirror)?;
         let recovered = journal::recover(&path, &state.list(&self.path, &self.patience)?, state.journal);
-        recovered.map_err(classify).context("cannot take back the writes of a run that was cut short")
+        recovered.map_err(classify).map_err(|error| match ErrorKind::of(&error) {
+ErrorKind::Busy => error.context("cannot yet take back the writes of a run that was cut short"),
+_ => anyhow!("cannot take back the writes of a run that was cut short: {error:#}; put the table back as it was, or delete {} to keep them as the program's own, by which a counter may count twice", path.display()),
+})
     }
 
     pub(super) fn open_source(&mut self, table: &Table, access: Access) -> Result<Source> {
         let mut state = State::read(&mut self.mirror)?;
         Source::open(&state.list(&self.path, &self.patience)?, table, state.known(&table.name), access)
             .map_err(classify)
+    }
+
+    /// Fails unless the table's index can take any id that its key may be given.
+    pub(super) fn check_room_for_ids(&mut self, table: &Table) -> Result<()> {
+        let (source, state) = (self.open_source(table, Access::Look)?, State::read(&mut self.mirror)?);
+        let mut record = source.file.blank_record();
+        for (_, field) in table.columns.iter().zip(&source.fields).filter(|(column, _)| column.auto_numbered) {
+            source.file.set_value(&mut record, *field, &i64::from(i32::MAX).into(), true)?;
+        }
+        let index = Index::open(&state.list(&self.path, &self.patience)?, &source.file)?;
+        index.map_or(Ok(()), |index| index.unique_keys(&source.file, &record).map(|_| ()))
     }
 
     /// Within a transaction. Says why not, as the error for each of the table's writes.
@@ -128,7 +142,7 @@ impl Files for Mirrored {
             Ok(())
         })?;
         self.amend(|mirror, folder, state| {
-            structure::take_keys(folder, state, &settings.keys)?;
+            structure::take_keys(mirror, folder, state, &settings.keys)?;
             structure::follow(mirror, folder, state, true)
         })
     }
@@ -153,6 +167,12 @@ impl Files for Mirrored {
             notes.extend(flaws.iter().map(|flaw| format!("table {name}: {flaw}")));
         }
         if thorough || state.writes {
+            if table.columns.iter().any(|column| column.auto_numbered)
+                && let Err(why) = self.check_room_for_ids(table)
+            {
+                notes
+                    .push(format!("table {name} keeps its numbering, and rows that get the same id are held: {why:#}"));
+            }
             let code = source.file.description.iter().flat_map(|description| &description.code).join("; ");
             match Index::open_proven(&state.list(&self.path, &self.patience)?, &source.file) {
                 Err(why) => notes.push(format!("table {name} only sends, and changes for it are held: {why:#}")),
@@ -178,7 +198,8 @@ impl Files for Mirrored {
     }
 
     fn scan(&mut self, tables: &[Replicated]) -> Result<()> {
-        if self.scanned.iter().eq(tables.iter().map(|table| &table.table.name)) {
+        let names = Some(tables.iter().map(|table| table.table.name.clone()).collect());
+        if self.scanned == names {
             return Ok(());
         }
         self.amend(|_, _, state| {
@@ -194,7 +215,7 @@ impl Files for Mirrored {
                     .with_context(|| format!("table {}", table.name))
             })
         })?;
-        self.scanned = tables.iter().map(|table| table.table.name.clone()).collect();
+        self.scanned = names;
         Ok(())
     }
 

@@ -1,20 +1,18 @@
 //! Makes the writes to the files part of the mirror's transaction. docs/format.md has the layout.
-//!
-//! A crash frees the locks, so the program may have edited, packed or altered a table before its journal is rolled back. The
-//! rollback therefore finds records by key and fields by name, and takes back only the fields that still have what hubcap wrote.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Read, Seek, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use hubcap_dbf::{Access, Folder, Index, Table};
-use hubcap_model::{Key, Value, counter};
+use hubcap_dbf::{Folder, Table};
+use hubcap_model::{Key, Value};
 use hubcap_session::codec;
 use serde::{Deserialize, Serialize};
 
 use super::hold::Hold;
+use super::rollback::Rollback;
 
 const MAGIC: &[u8; 5] = b"HCJL\x01";
 
@@ -40,21 +38,21 @@ pub struct Subject {
 
 #[derive(Serialize, Deserialize)]
 pub struct Change {
-    number: u32,
-    record: Vec<u8>,
+    pub number: u32,
+    pub record: Vec<u8>,
     /// `None` for a record that is appended.
-    was_deleted: Option<bool>,
-    key: Key,
+    pub was_deleted: Option<bool>,
+    pub key: Key,
     /// Each field that changes, with its values before and after.
-    cells: Vec<(usize, Value, Value)>,
+    pub cells: Vec<(usize, Value, Value)>,
 }
 
 impl Change {
     pub fn new(file: &Table, subject: &Subject, number: u32, before: Option<&[u8]>, record: Vec<u8>) -> Result<Self> {
-        let is_changed = |at: &usize| {
-            before.is_none_or(|before| file.fields()[*at].cell(before) != file.fields()[*at].cell(&record))
-        };
-        // A deleted record that is taken over may have anything in it.
+        // A deleted record that is taken over is as new as an appended one, and may have anything in it.
+        let live = before.filter(|before| !Table::is_deleted(before));
+        let is_changed =
+            |at: &usize| live.is_none_or(|live| file.fields()[*at].cell(live) != file.fields()[*at].cell(&record));
         let cell =
             |at| Ok((at, before.and_then(|before| file.value(before, at).ok()).into(), file.value(&record, at)?));
         let cells = (0..file.fields().len()).filter(is_changed).map(cell).collect::<Result<_>>()?;
@@ -135,7 +133,8 @@ impl Journal {
 /// Takes back what the journal at `path` has written, unless it is the one that has `committed`, and removes it.
 pub fn recover(path: &Path, folder: &Folder<'_>, committed: u64) -> Result<()> {
     if let Some(mut reader) = Reader::new(File::open(path)?)?.filter(|reader| reader.id != committed) {
-        let mut next = reader.next()?;
+        let (mut rollbacks, mut next) = (Vec::new(), reader.next()?);
+        let is_written = reader.stage == Stage::Written as u8;
         while let Some((Some(subject), first)) = next {
             let mut changes = vec![first];
             next = reader.next()?;
@@ -143,93 +142,16 @@ pub fn recover(path: &Path, folder: &Folder<'_>, committed: u64) -> Result<()> {
                 changes.push(change);
                 next = reader.next()?;
             }
-            let is_written = reader.stage == Stage::Written as u8;
-            roll_back(folder, &subject, &changes, is_written, path)
-                .with_context(|| format!("table {}", subject.table))?;
+            let rollback = Rollback::plan(folder, &subject, &changes, is_written);
+            rollbacks.push(rollback.with_context(|| format!("table {}", subject.table))?);
         }
+        // A rollback that is itself cut short must not subtract twice.
+        if is_written {
+            let mut file = File::options().write(true).open(path)?;
+            file.write_all(&[&MAGIC[..], &[Stage::Sealed as u8]].concat())?;
+            file.sync_data()?;
+        }
+        rollbacks.into_iter().try_for_each(Rollback::carry_out)?;
     }
     Ok(std::fs::remove_file(path)?)
-}
-
-fn roll_back(
-    folder: &Folder<'_>,
-    subject: &Subject,
-    changes: &[Change],
-    is_written: bool,
-    journal: &Path,
-) -> Result<()> {
-    let mut table = folder.open(&subject.table, Access::Write)?;
-    let fields: Vec<_> = subject.names.iter().map(|name| table.field_named(name)).collect();
-    let mut index = Index::open(folder, &table)?;
-    // A rollback that is itself cut short must not subtract twice.
-    if is_written {
-        let mut file = File::options().write(true).open(journal)?;
-        file.write_all(&[&MAGIC[..], &[Stage::Sealed as u8]].concat())?;
-        file.sync_data()?;
-    }
-    let key =
-        |record: &[u8]| subject.key.iter().map(|at| table.value(record, fields[*at]?).ok()).collect::<Option<Key>>();
-    let (mut found, mut astray) = (Vec::new(), HashMap::new());
-    for change in changes {
-        let record = (change.number <= table.count()).then(|| table.record(change.number)).transpose()?;
-        if record.and_then(|record| key(&record)).as_ref() == Some(&change.key) {
-            found.push((change.number, change));
-        } else {
-            astray.insert(&change.key, change);
-        }
-    }
-    if !astray.is_empty() {
-        let taken: HashSet<_> = found.iter().map(|(number, _)| *number).collect();
-        table.for_each(|number, record| {
-            let is_free = !Table::is_deleted(record) && !taken.contains(&number);
-            // Only a PACK moves a record, and only towards the start. One that is further on is the program's own.
-            let is_it = |change: &&Change| is_free && number < change.number && !Table::is_deleted(&change.record);
-            found.extend(
-                key(record).and_then(|key| astray.get(&key).copied()).filter(is_it).map(|change| (number, change)),
-            );
-            Ok(())
-        })?;
-    }
-    for (number, change) in &found {
-        let counters = if is_written { &subject.counters[..] } else { &[] };
-        let record = undone(&table, &fields, counters, change, table.record(*number)?);
-        table.sync_memos()?;
-        table.write_record(*number, &record)?;
-    }
-    let appended: HashSet<_> =
-        found.iter().filter(|(_, change)| change.was_deleted.is_none()).map(|(number, _)| *number).collect();
-    let mut count = table.count();
-    while appended.contains(&count) && Table::is_deleted(&table.record(count)?) {
-        count -= 1;
-    }
-    table.finish(count)?;
-    table.sync()?;
-    let numbers = changes.iter().map(|change| change.number).chain(found.iter().map(|(number, _)| *number)).collect();
-    index.as_mut().map_or(Ok(()), |index| index.refresh(&table, &numbers))
-}
-
-/// `record` less `change`. An appended record that the program has edited stays, as the program's own.
-fn undone(
-    table: &Table,
-    fields: &[Option<usize>],
-    counters: &[usize],
-    change: &Change,
-    mut record: Vec<u8>,
-) -> Vec<u8> {
-    let mut is_untouched = true;
-    for (at, before, after) in &change.cells {
-        let Some((field, Ok(now))) = fields[*at].map(|field| (field, table.value(&record, field))) else { continue };
-        let is_ours = table.fields()[field].already_holds(&now, after, table.page());
-        is_untouched &= is_ours;
-        if change.was_deleted.is_some() && (is_ours || counters.contains(at)) {
-            let value =
-                if is_ours { before.clone() } else { counter::subtract(&now, &counter::subtract(after, before)) };
-            // What no longer fits stays as it is.
-            let _ = table.set_value(&mut record, field, &value, false);
-        }
-    }
-    if Table::is_deleted(&record) == Table::is_deleted(&change.record) {
-        Table::set_deleted(&mut record, change.was_deleted.unwrap_or(is_untouched));
-    }
-    record
 }

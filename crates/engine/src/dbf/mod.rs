@@ -4,6 +4,7 @@
 mod carrying;
 mod hold;
 mod journal;
+mod rollback;
 mod scan;
 mod source;
 mod state;
@@ -42,7 +43,7 @@ pub struct Mirrored {
     patience: Patience,
     has_run_lock: bool,
     /// The tables of the last scan.
-    scanned: Vec<String>,
+    scanned: Option<Vec<String>>,
     /// For this transaction: each table's lock, or the error that its writes get.
     held: BTreeMap<String, Result<Hold, (ErrorKind, String)>>,
     is_applying: bool,
@@ -85,7 +86,7 @@ impl Mirrored {
             mirror,
             patience: Patience::new(PATIENCE),
             has_run_lock: false,
-            scanned: Vec::new(),
+            scanned: None,
             held: BTreeMap::new(),
             is_applying: false,
             has_journal: false,
@@ -218,7 +219,7 @@ impl Database for Mirrored {
     }
 
     fn sets_counter(&mut self, table: &Table) -> bool {
-        self.writes().unwrap_or(false) && self.open_source(table, Access::Look).is_ok()
+        self.writes().unwrap_or(false) && self.check_room_for_ids(table).is_ok()
     }
 
     fn next_ids(&mut self, columns: &[(&Table, usize)]) -> Result<Vec<i64>> {

@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 use std::collections::HashSet;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use hubcap_dbf as dbf;
 use hubcap_model::{Key, Value};
 use hubcap_session::{Fold, Sorter};
@@ -24,6 +24,15 @@ struct Sighting {
     hash: i64,
     /// Another record with the same key.
     twin: Option<u32>,
+    /// It ends in zeros, and so does the file.
+    may_be_torn: bool,
+}
+
+impl Sighting {
+    fn row(&self, source: &Source) -> Result<Row> {
+        ensure!(!self.may_be_torn, "it may be half written, since the file lacks its end mark; PACK the table");
+        source.row(&source.file.record(self.number)?)
+    }
 }
 
 impl Fold for Sighting {
@@ -62,7 +71,12 @@ impl Flaws {
             })
         };
         let spared = (self.spared > 0).then(|| {
-            format!("{} record(s) are gone, but are not taken for deleted while the file is damaged or half written; repair it", self.spared)
+            let doubt = if self.is_incomplete {
+                "the file is damaged or half written; repair it"
+            } else {
+                "a record in their place has no key"
+            };
+            format!("{} record(s) are gone, but are not taken for deleted while {doubt}", self.spared)
         });
         [
             line(&self.twins, "duplicate key(s), whose records are not sent until each has a key of its own"),
@@ -103,8 +117,10 @@ fn sight(source: &Source, flaws: &mut Flaws) -> Result<impl Iterator<Item = Resu
                 return Ok(());
             }
             Ok(key) => {
-                let (place, sighting) =
-                    (Key::from_iter([place_of(&key)]), Sighting { number, hash: source.hash(record), twin: None });
+                let (place, sighting) = (
+                    Key::from_iter([place_of(&key)]),
+                    Sighting { number, hash: source.hash(record), twin: None, may_be_torn: false },
+                );
                 if !record.ends_with(&[0]) {
                     return sorter.push(place, sighting);
                 }
@@ -116,10 +132,10 @@ fn sight(source: &Source, flaws: &mut Flaws) -> Result<impl Iterator<Item = Resu
         flaws.unreadable.add(format!("record {number}: {why}"));
         Ok(())
     })?;
-    match ending_in_zero {
-        Some(_) if source.file.tail()? == [0] => flaws.is_incomplete = true,
-        Some((place, sighting)) => sorter.push(place, sighting)?,
-        None => {}
+    if let Some((place, sighting)) = ending_in_zero {
+        let may_be_torn = source.file.tail()? == [0];
+        flaws.is_incomplete |= may_be_torn;
+        sorter.push(place, Sighting { may_be_torn, ..sighting })?;
     }
     Ok(sorter.finish())
 }
@@ -130,7 +146,7 @@ pub fn inspect(source: &Source) -> Result<Flaws> {
     for sighted in sight(source, &mut flaws)? {
         let (place, sighting) = sighted?;
         if !flaws.note_twin(&place[0], &sighting)?
-            && let Err(error) = source.row(&source.file.record(sighting.number)?)
+            && let Err(error) = sighting.row(source)
         {
             flaws.unreadable.add(format!("record {}: {error:#}", sighting.number));
         }
@@ -209,7 +225,7 @@ impl Scan<'_> {
 
     fn delete(&mut self, place: &Value, number: &Value) -> Result<()> {
         if self.flaws.is_incomplete || self.flaws.keyless.contains(number) {
-            self.flaws.spared += usize::from(self.flaws.is_incomplete);
+            self.flaws.spared += 1;
             return self.keep(place, number.as_int().unwrap_or(0).try_into()?, None);
         }
         self.write(Verb::Delete, &[], &key_at(place)?.iter().collect_vec())?;
@@ -229,7 +245,7 @@ impl Scan<'_> {
         } else if let Some(known) = known.as_ref().filter(|known| known[2] == Value::Int(hash)) {
             return if known[1] == number.into() { Ok(()) } else { self.keep(place, number, Some(hash)) };
         }
-        let mut row = match source.row(&source.file.record(number)?) {
+        let mut row = match sighting.row(source) {
             Ok(row) => row,
             Err(error) => {
                 self.flaws.unreadable.add(format!("record {number}: {error:#}"));

@@ -12,7 +12,7 @@ use crate::sqlite::{column_definition, declare};
 use crate::{Database, is_own_table};
 
 /// Each is `TABLE=FIELD,FIELD`.
-pub fn take_keys(folder: &Folder<'_>, state: &mut State, typed: &[String]) -> Result<()> {
+pub fn take_keys(mirror: &mut dyn Database, folder: &Folder<'_>, state: &mut State, typed: &[String]) -> Result<()> {
     for text in typed {
         let (name, fields) =
             text.split_once('=').with_context(|| format!("--key {text}: write it as TABLE=FIELD,FIELD"))?;
@@ -31,9 +31,12 @@ pub fn take_keys(folder: &Folder<'_>, state: &mut State, typed: &[String]) -> Re
         let file = folder.open(name, Access::Look).map_err(super::classify)?;
         ensure!(!key.is_empty(), "--key {text}: name a field");
         key_fields(&file, &key).with_context(|| format!("--key {text}"))?;
-        let known = state.known(name);
+        let (known, mirrored) = (state.known(name), mirror.catalogue()?.table(name).cloned().unwrap_or_default());
+        let is_successor = |(old, new): (&String, &String)| {
+            old == new || (file.field_named(old).is_none() && mirrored.column_named(new).is_none())
+        };
         ensure!(
-            !known.is_loaded || known.key == key,
+            !known.is_loaded || (known.key.len() == key.len() && known.key.iter().zip(&key).all(is_successor)),
             "--key {text}: the table is replicated by the key {}; first run `hubcap tables DB remove {name}`",
             known.key.join(", ")
         );
@@ -69,7 +72,7 @@ pub fn follow(mirror: &mut dyn Database, folder: &Folder<'_>, state: &mut State,
         {
             Ok((file, table)) => {
                 if file.signature() != known.signature {
-                    redefine(mirror, &table, known)?;
+                    redefine(mirror, &file, &table, known)?;
                 }
                 (known.signature, known.is_contained, known.obstacle) =
                     (file.signature(), file.description.is_some(), None);
@@ -138,7 +141,7 @@ fn check_key(mirror: &mut dyn Database, file: &dbf::Table, table: &Table, known:
 }
 
 /// Keeps the rows and the triggers, so that the next scan logs only what has really changed.
-fn redefine(mirror: &mut dyn Database, table: &Table, known: &mut Known) -> Result<()> {
+fn redefine(mirror: &mut dyn Database, file: &dbf::Table, table: &Table, known: &mut Known) -> Result<()> {
     let name = quote(Dialect::Sqlite, &table.name);
     let mut parts = table.columns.iter().map(|column| column_definition(column, column.auto_numbered)).collect_vec();
     if table.columns.iter().all(|column| !column.auto_numbered) {
@@ -150,17 +153,17 @@ fn redefine(mirror: &mut dyn Database, table: &Table, known: &mut Known) -> Resu
         return mirror.run(&create);
     }
     let old = mirror.catalogue()?.table(&table.name).cloned().unwrap_or_default();
-    let value = |(at, column): (usize, &Column)| {
-        // A field in the place of one that has gone is likely to be that one, renamed. If not, the scan finds out.
-        let is_renamed =
-            |earlier: &&Column| table.column_named(&earlier.name).is_none() && earlier.native == column.native;
-        let earlier =
-            old.column_named(&column.name).map(|at| &old.columns[at]).or(old.columns.get(at).filter(is_renamed));
+    let mut values = Vec::new();
+    for (at, column) in table.columns.iter().enumerate() {
+        let in_key = table.primary_key.iter().position(|part| *part == at).and_then(|nth| old.primary_key.get(nth));
+        let earlier = match old.column_named(&column.name).or(in_key.copied()) {
+            Some(at) => Some(&old.columns[at]),
+            None => forerunner(mirror, file, &old, column)?,
+        };
         let blank = if let Some(ColumnDefault::Literal(blank)) = &column.default { blank } else { &Value::Null };
         let earlier = earlier.map_or("NULL".to_owned(), |earlier| quote(Dialect::Sqlite, &earlier.name));
-        format!("coalesce({earlier}, {})", literal(Dialect::Sqlite, blank))
-    };
-    let values = table.columns.iter().enumerate().map(value).collect_vec();
+        values.push(format!("coalesce({earlier}, {})", literal(Dialect::Sqlite, blank)));
+    }
     let has_key = table.primary_key.iter().map(|at| format!("{} IS NOT NULL", values[*at])).join(" AND ");
     let triggers = mirror.query(SQL.get("triggers_of"), &[table.name.as_str().into()])?;
     mirror.run(&SQL.fill(
@@ -168,4 +171,32 @@ fn redefine(mirror: &mut dyn Database, table: &Table, known: &mut Known) -> Resu
         &[("table", &name), ("values", &values.join(", ")), ("has_key", &has_key), ("create", &create)],
     ))?;
     triggers.iter().flatten().filter_map(Value::as_str).try_for_each(|sql| mirror.run(sql))
+}
+
+/// The column that has gone from `old` whose values the new `column` has most of, if that is half of a sample. The scan
+/// publishes whatever differs from the mirror, so a renamed field must start from its old values and a new one from blanks.
+fn forerunner<'a>(
+    mirror: &mut dyn Database,
+    file: &dbf::Table,
+    old: &'a Table,
+    column: &Column,
+) -> Result<Option<&'a Column>> {
+    let field = file.field_named(&column.name).context("a column has no field")?;
+    let mut matches = Vec::new();
+    for gone in old.columns.iter().filter(|earlier| file.field_named(&earlier.name).is_none()) {
+        let names = [("table", &*quote(Dialect::Sqlite, &old.name)), ("column", &quote(Dialect::Sqlite, &gone.name))];
+        let mut lacking = mirror.query(&SQL.fill("sample", &names), &[])?.concat();
+        lacking.retain(|value| !gone.is_blank(value));
+        let sampled = lacking.len();
+        file.for_each(|_, record| {
+            if !lacking.is_empty()
+                && let Ok(now) = file.value(record, field)
+            {
+                lacking.retain(|value| !value.means_same(&now) && !gone.already_holds(value, &now));
+            }
+            Ok(())
+        })?;
+        matches.extend((sampled > 0 && lacking.len() * 2 <= sampled).then(|| (lacking.len() * 100 / sampled, gone)));
+    }
+    Ok(matches.into_iter().min_by_key(|(lacking, _)| *lacking).map(|(_, gone)| gone))
 }
