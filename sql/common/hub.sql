@@ -11,7 +11,10 @@ SELECT network, NULL, format_version, (SELECT COUNT(*) FROM rpl_hub_mail WHERE r
 FROM rpl_hub;
 
 -- name: reports
-SELECT origin, report, began_at, last_error, failed_at FROM rpl_hub_nodes WHERE report IS NOT NULL;
+SELECT origin, report, began_at FROM rpl_hub_nodes WHERE report IS NOT NULL;
+
+-- name: last_errors
+SELECT origin, last_error, failed_at FROM rpl_hub_nodes WHERE last_error IS NOT NULL;
 
 -- name: found
 INSERT INTO rpl_hub (id, format_version, network, keep_sessions, keep_files, wait_for_absent) VALUES (1, ?, ?, ?, ?, ?);

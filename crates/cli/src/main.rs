@@ -51,6 +51,12 @@ struct Arguments {
     command: commands::Command,
 }
 
+/// Fails if a run with this command line would be refused, its settings included.
+fn check_words(words: &[String]) -> anyhow::Result<()> {
+    let (words, _) = settings::complete(&Arguments::command(), words.iter().map(Into::into).collect())?;
+    Ok(Arguments::try_parse_from(words).map(|_| ())?)
+}
+
 fn main() -> ExitCode {
     let exit = match settings::complete(&Arguments::command(), std::env::args_os().collect()) {
         Ok((words, file)) => {

@@ -72,8 +72,14 @@ fn read_table(path: &Path) -> Result<Table> {
     let bytes = std::fs::read(path)?;
     let (text, _, has_errors) = encoding_rs::UTF_8.decode(&bytes);
     ensure!(!has_errors, "it is not in UTF-8; save it as that");
-    text.parse()
-        .map_err(|error| anyhow::anyhow!("{error}Text goes in quotes, and a path with backslashes in single quotes."))
+    // The error's own display quotes the line, which may have a password.
+    text.parse().map_err(|error: toml::de::Error| {
+        let line = error.span().map_or(0, |span| text[..span.start].matches('\n').count()) + 1;
+        anyhow::anyhow!(
+            "line {line}: {}. Text goes in quotes, and a path with backslashes in single quotes.",
+            error.message()
+        )
+    })
 }
 
 fn plain(key: &str) -> String {

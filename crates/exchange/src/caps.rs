@@ -47,6 +47,10 @@ impl FromStr for BusinessHours {
             let (days, times) = typed.split_at(typed.find(|letter: char| letter.is_ascii_digit())?);
             let (from, until) = times.split_once('-')?;
             let mut hours = Self { days: [days.trim().is_empty(); 7], from: minutes(from)?, until: minutes(until)? };
+            // "9-5" is more likely to end in the afternoon than the next morning.
+            if !until.contains(':') && (hours.until..=DAY_MINUTES / 2).contains(&hours.from) && hours.until > 0 {
+                return None;
+            }
             for span in days.split(',').filter(|span| !span.trim().is_empty()) {
                 let (first, last) = span.split_once('-').unwrap_or((span, span));
                 let (first, last) = (first.trim().parse::<Weekday>().ok()?, last.trim().parse::<Weekday>().ok()?);
@@ -55,7 +59,7 @@ impl FromStr for BusinessHours {
             }
             Some(hours)
         };
-        parse().ok_or("write it as in 'Mon-Fri 07:00-19:00' or 'Tue,Thu-Sat 18:00-02:00'")
+        parse().ok_or("write it by the 24-hour clock, as in 'Mon-Fri 07:00-19:00' or 'Tue,Thu-Sat 18:00-02:00'")
     }
 }
 

@@ -42,9 +42,6 @@ pub struct Report {
     /// The hub has all that was logged there before this time.
     #[serde(skip)]
     pub began_at: Millis,
-    /// Its time, and its sealed text.
-    #[serde(skip)]
-    last_error: Option<(Millis, Vec<u8>)>,
 }
 
 /// The part of a report that names tables and values.
@@ -53,6 +50,8 @@ pub struct Details {
     /// In lower case, the network's tables of which the node does not have every row.
     pub lacked: Vec<String>,
     pub problems: Vec<String>,
+    /// What is out of the ordinary, but was asked for.
+    pub notes: Vec<String>,
     pub held_example: Option<String>,
     pub conflict_example: Option<String>,
 }
@@ -84,8 +83,7 @@ impl Vitals {
 
 impl Report {
     fn from_row(row: &Row) -> Result<(Origin, Self)> {
-        let last_error = row[4].as_int().zip(row.bytes(3).ok().map(<[u8]>::to_vec));
-        Ok((row.origin(0)?, Self { began_at: row.int(2)?, last_error, ..codec::from_bytes(row.bytes(1)?)? }))
+        Ok((row.origin(0)?, Self { began_at: row.int(2)?, ..codec::from_bytes(row.bytes(1)?)? }))
     }
 
     /// `None` without the key.
@@ -94,12 +92,6 @@ impl Report {
             return Some(Details::default());
         }
         codec::unpack(&keys.open(self.details.clone()).ok()?).ok()
-    }
-
-    pub fn last_error(&self, keys: &Keys) -> Option<(Millis, String)> {
-        let (time, sealed) = self.last_error.clone()?;
-        let text = keys.open(sealed).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        Some((time, text.unwrap_or_else(|error| format!("{error:#}"))))
     }
 }
 
@@ -114,6 +106,15 @@ impl Hub {
     pub fn report_of(&mut self, origin: Origin) -> Result<Option<(Origin, Report)>> {
         let sql = format!("{} AND origin = ?", hub::SQL.get("reports"));
         self.db.query(&sql, &[origin.into()])?.first().map(Report::from_row).transpose()
+    }
+
+    /// Each with its time. A node can fail before it has ever reported.
+    pub fn last_errors(&mut self, keys: &Keys) -> Result<HashMap<Origin, (Millis, String)>> {
+        let error = |row: &Row| {
+            let text = keys.open(row.bytes(1)?.to_vec()).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+            Ok((row.origin(0)?, (row.int(2)?, text.unwrap_or_else(|error| format!("{error:#}")))))
+        };
+        self.db.query(hub::SQL.get("last_errors"), &[])?.iter().map(error).collect()
     }
 
     pub fn traffic(&mut self) -> Result<HashMap<Origin, Vec<PastHour>>> {
@@ -265,6 +266,7 @@ impl Node {
                 format!("{} row {}: {} lost to {}", cells[0], cells[1], cells[2], cells[3])
             })?,
             lacked: self.tables_lacked()?,
+            notes: self.notes().into_iter().take(MOST_PROBLEMS).collect(),
             problems,
         })
     }

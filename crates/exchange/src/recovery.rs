@@ -127,7 +127,8 @@ impl Node {
             }
             db.query(SQL.get("hand_over_sessions"), &[common.into()])?;
             db.query(SQL.get("prune_sessions"), &[packed.into()])?;
-            (memo.inquiries, memo.answers, memo.verification) = (Vec::new(), Vec::new(), None);
+            // Letters are on the hub under the old origin.
+            (memo.inquiries, memo.answers, memo.verification, memo.standing_image) = Default::default();
             let lost = SessionId { origin: old, number: common + 1 };
             memo.recovery = Some(Recovery { cause, lost, withdrawn: packed.saturating_sub(common), allowances: None });
             identity.restate(db)?;

@@ -110,7 +110,7 @@ impl Status {
         keys: &Keys,
         options: &StatusOptions,
     ) -> Result<()> {
-        let (roster, reports) = (hub.roster(Origin(0))?, hub.reports()?);
+        let (roster, reports, mut errors) = (hub.roster(Origin(0))?, hub.reports()?, hub.last_errors(keys)?);
         here.map_or(Ok(()), |(identity, _)| roster.check_network(identity))?;
         let (heads, mut traffic) = (roster.heads(), if options.with_history { hub.traffic()? } else { HashMap::new() });
         self.now = roster.now;
@@ -135,6 +135,9 @@ impl Status {
                     .then(|| format!("what {} says of its tables is encrypted; pass --key-file", member.name)),
             );
             let details = details.unwrap_or_default();
+            self.notes.extend(
+                details.notes.iter().filter(|_| own.is_none()).map(|note| format!("on {}, {note}", member.name)),
+            );
             let caught_up_at =
                 report.map(|report| report.behind_since.unwrap_or(report.began_at)).filter(|time| *time > 0);
             let mut hours = traffic.remove(&member.origin).unwrap_or_default();
@@ -155,7 +158,7 @@ impl Status {
                 conflicts: report.map(|report| report.conflicts),
                 held_example: details.held_example,
                 conflict_example: details.conflict_example,
-                last_error: report.and_then(|report| report.last_error(keys)),
+                last_error: errors.remove(&member.origin).filter(|_| member.is_active()),
                 clock_skew: report.map(|report| -report.clock_offset),
                 version: report.map(|report| report.version.clone()),
                 problems: details.problems,

@@ -1,69 +1,123 @@
 //! For a process that stays up: a look that is far cheaper than a sync, and how often to take it.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::rc::Rc;
+use std::time::{Duration, SystemTime};
 
-use anyhow::Result;
-use chrono::Local;
-use chrono::{Datelike, Timelike};
-use hubcap_engine::{Address, Row, Transaction};
+use anyhow::{Context, Result};
+use chrono::{Datelike, Local, Timelike};
+use hubcap_engine::{Address, Database, Open, Row, Transaction};
 use hubcap_model::Value;
 use serde::{Deserialize, Serialize};
 
-use crate::hub::{self, Hub};
 use crate::memo::Slot;
-use crate::node::{Node, State};
-use crate::{logs, mail, store};
+use crate::node::{Identity, Node, State};
+use crate::{Unobserved, hub, logs, mail, store};
 
 const HOURS_OF_A_WEEK: usize = 7 * 24;
 /// The looks are this many to the gap that is expected between two changes.
 const LOOKS_A_GAP: u32 = 10;
 
-/// Keeps a connection to a node and one to its hub, and holds no lock.
+/// A file's time may not show a second change within this.
+const FILE_TIME_GRAIN: Duration = Duration::from_secs(2);
+
+/// Watches a node and its hub, and holds no lock.
 pub struct Lookout {
-    node: Node,
-    hub: Hub,
+    node: Watched,
+    hub: Watched,
+    origin: Value,
     /// Each gives a row with a 1 if there is something to send.
     local_looks: Vec<String>,
-    hub_look: String,
     /// What the hub showed before the last sync.
     mark: Vec<Row>,
-    file_stamp: Option<u64>,
+    folder_stamp: Option<u64>,
+}
+
+/// A server stays connected. A file is open only during a look: an idle connection keeps its WAL alive, and would lay that
+/// over a backup that is put in its place.
+struct Watched {
+    address: Address,
+    open: fn(&Address, Open) -> Result<Box<dyn Database>>,
+    db: Option<Box<dyn Database>>,
+    stamp: Option<FileStamp>,
+}
+
+/// The size and time of a SQLite file, and of its WAL if it has one.
+type FileStamp = Vec<(u64, SystemTime)>;
+
+impl Watched {
+    fn take(&mut self) -> Result<Box<dyn Database>> {
+        self.db.take().map_or_else(|| (self.open)(&self.address, Open::Existing), Ok)
+    }
+
+    fn put_back(&mut self, db: Box<dyn Database>) {
+        self.db = self.address.file().is_none().then_some(db);
+    }
+
+    fn visit<T>(&mut self, work: impl FnOnce(&mut dyn Database) -> Result<T>) -> Result<T> {
+        let mut db = self.take()?;
+        work(&mut *db).inspect(|_| self.put_back(db))
+    }
+
+    /// `None` where it would prove nothing. Windows may leave a file's time as it is until its writer closes it.
+    fn stamp(&self) -> Option<FileStamp> {
+        let (Address::Sqlite(path), true) = (&self.address, cfg!(unix)) else { return None };
+        let path = path.canonicalize().ok()?;
+        let mut wal = path.clone().into_os_string();
+        wal.push("-wal");
+        let files = [Some(std::fs::metadata(path).ok()?), std::fs::metadata(wal).ok()];
+        let is_settled = |time: &SystemTime| time.elapsed().is_ok_and(|age| age > FILE_TIME_GRAIN);
+        files.iter().flatten().map(|file| Some((file.len(), file.modified().ok().filter(is_settled)?))).collect()
+    }
+
+    /// Opening a file reads its whole schema, so one that is as it was at the last look is left alone.
+    fn look(&mut self, has_news: impl FnOnce(&mut dyn Database) -> Result<bool>) -> Result<bool> {
+        let (before, now) = (self.stamp.take(), self.stamp());
+        self.stamp.clone_from(&now);
+        if now.is_some() && now == before { Ok(false) } else { self.visit(has_news) }
+    }
 }
 
 impl Lookout {
     pub fn open(address: &Address, hub: Option<&Address>) -> Result<Self> {
-        let node = Node::open_to_read(address)?;
-        let hub = node.connect_hub(hub)?;
-        let hub_look = store::in_dialect(&*hub.db, hub::SQL.get("glance"));
-        Ok(Self { node, hub, local_looks: Vec::new(), hub_look, mark: Vec::new(), file_stamp: None })
+        let mut node = Watched { address: address.clone(), open: Address::open, db: None, stamp: None };
+        let identity = node.visit(Identity::read)?.context("it is no node any more")?;
+        let address = hub.cloned().map_or_else(|| Address::parse(&identity.hub), Ok)?;
+        let hub = Watched { address, open: Address::open_hub, db: None, stamp: None };
+        Ok(Self { node, hub, origin: Value::Null, local_looks: Vec::new(), mark: Vec::new(), folder_stamp: None })
     }
 
     /// Follows a sync, which may have changed the tables.
     pub fn refresh(&mut self) -> Result<()> {
-        self.node.reload()?;
-        let Node { db, schema, .. } = &self.node;
-        self.local_looks =
-            logs::entry_tests(&**db, self.node.tables_in(State::Live).iter().map(|table| &schema.logs[*table]));
-        self.local_looks.push(store::in_dialect(&**db, mail::COMMANDS.get("any_new")));
+        let node = Node::load(self.node.take()?, &self.node.address, Rc::new(Unobserved))?;
+        let live = node.tables_in(State::Live);
+        self.local_looks = logs::entry_tests(&*node.db, live.iter().map(|table| &node.schema.logs[*table]));
+        self.local_looks.push(store::in_dialect(&*node.db, mail::COMMANDS.get("any_new")));
+        self.origin = node.identity.origin.into();
+        self.node.put_back(node.db);
         Ok(())
     }
 
     /// Whether a sync would have something to do that the last one had not.
     pub fn has_news(&mut self) -> Result<bool> {
-        let origin = Value::from(self.node.identity.origin);
-        let mark = self.hub.db.query(&self.hub_look, &[origin.clone(), origin])?;
-        let mut has_news = std::mem::replace(&mut self.mark, mark) != self.mark;
-        let stamp = self.node.db.files().map(|files| files.stamp()).transpose()?;
-        has_news |= std::mem::replace(&mut self.file_stamp, stamp) != stamp;
-        for sql in &self.local_looks {
-            has_news = has_news || self.node.db.query(sql, &[])?.iter().flatten().any(|flag| *flag == Value::Int(1));
-        }
-        Ok(has_news)
+        let on_hub = self.hub.look(|db| {
+            let mark =
+                db.query(&store::in_dialect(db, hub::SQL.get("glance")), &[self.origin.clone(), self.origin.clone()])?;
+            Ok(std::mem::replace(&mut self.mark, mark) != self.mark)
+        })?;
+        let here = self.node.look(|db| {
+            let stamp = db.files().map(|files| files.stamp()).transpose()?;
+            let mut has_news = std::mem::replace(&mut self.folder_stamp, stamp) != stamp;
+            for sql in &self.local_looks {
+                has_news = has_news || db.query(sql, &[])?.iter().flatten().any(|flag| *flag == Value::Int(1));
+            }
+            Ok(has_news)
+        })?;
+        Ok(on_hub || here)
     }
 
     pub fn keep(&mut self, rhythm: &Rhythm) -> Result<()> {
-        self.node.db.transact(Transaction::Write, |db| Slot::Rhythm.write(db, rhythm))
+        self.node.visit(|db| db.transact(Transaction::Write, |db| Slot::Rhythm.write(db, rhythm)))
     }
 }
 

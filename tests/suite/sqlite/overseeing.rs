@@ -1,7 +1,7 @@
 //! What one person sees of a chain and asks of it, through the hub.
 
 use crate::conformance::{ITEM, ITEMS, TEA, prune};
-use crate::harness::{Net, Run, command, settle};
+use crate::harness::{Net, Run, command, converge, settle};
 
 crate::cases![
     the_hub_shows_who_fails_and_who_is_silent,
@@ -13,6 +13,9 @@ crate::cases![
     a_query_to_all_labels_its_rows_and_names_the_absent,
     a_regular_verification_shows_in_the_status,
     a_request_in_a_backup_does_not_run_again,
+    a_restore_ends_requests_and_forgets_its_snapshot,
+    the_hub_shows_a_pause_and_an_error_before_any_report,
+    an_amount_is_a_number_unless_a_text_column_wants_it,
 ];
 
 fn the_hub_shows_who_fails_and_who_is_silent(net: &mut Net) {
@@ -173,4 +176,43 @@ fn a_request_in_a_backup_does_not_run_again(net: &mut Net) {
     settle(&[&a, &b]);
     b.hubcap("tables", &[]).says("live");
     assert_eq!(a.rows("SELECT state FROM rpl_commands"), "done");
+}
+
+fn a_restore_ends_requests_and_forgets_its_snapshot(net: &mut Net) {
+    let [a, b] = net.star(ITEM, TEA, &[]);
+    a.hubcap("request", &["--node", "b", "snapshot"]).expect(0);
+    settle(&[&b, &a]);
+    let backup = net.copy_of(&b, "backup");
+    b.sql("UPDATE item SET price = 1");
+    b.sync();
+    a.hubcap("request", &["--node", "b", "sync"]).expect(0);
+    b.restore(&backup);
+    b.hubcap("sync", &[]).expect(3);
+    converge(&[&b, &a], "SELECT DISTINCT price FROM item", "1");
+    a.hubcap("request", &["--fetch", "2"]).expect(1).says("has been restored");
+}
+
+fn the_hub_shows_a_pause_and_an_error_before_any_report(net: &mut Net) {
+    let [a, b] = net.star(ITEM, TEA, &[]);
+    a.sql("INSERT INTO rpl_commands (node, action, argument, state) VALUES ('b', 'pause', 'item', 'NEW')");
+    settle(&[&a, &b]);
+    net.hub.hubcap("status", &[]).expect(0).says("on b, table item is paused");
+    net.hub.sql("UPDATE rpl_hub_nodes SET report = NULL WHERE name = 'a'");
+    a.sql("DROP TABLE item");
+    a.hubcap("sync", &[]).expect(1);
+    net.hub.hubcap("status", &[]).expect(3).says("a failed at its last run");
+}
+
+fn an_amount_is_a_number_unless_a_text_column_wants_it(net: &mut Net) {
+    let [a] = net.star(
+        "CREATE TABLE t (code TEXT PRIMARY KEY, price REAL)",
+        "INSERT INTO t VALUES ('1.50', 2), ('1.5', 1)",
+        &[],
+    );
+    a.sql("INSERT INTO rpl_queries VALUES ('q', 'SELECT price FROM t WHERE code = ? GROUP BY code HAVING SUM(price) BETWEEN ? AND ?')");
+    for (arguments, rows) in [(["1.50", "1.50", "10.00"], 1), (["1.50", "0.50", "1.90"], 0), (["1.5", "0.00", "1"], 1)]
+    {
+        let printed = a.hubcap("query", &[&["--node", "a", "--jsonl", "q"], &arguments[..]].concat()).expect(0);
+        assert_eq!(printed.out.lines().count(), rows, "{arguments:?}");
+    }
 }

@@ -14,6 +14,7 @@ crate::cases![
     caps_hold_only_in_business_hours,
     a_running_node_outlasts_its_hub_and_stops_on_a_signal,
     a_second_word_has_its_section_and_typed_flags_overrule,
+    a_running_node_lets_go_of_its_files,
 ];
 
 fn a_printed_cron_line_runs_as_it_stands(net: &mut Net) {
@@ -74,12 +75,16 @@ fn wrong_settings_are_named(net: &mut Net) {
         ("log-file = \"C:\\shop.log\"", "single quotes"),
         ("max_rows = 1\nmax-rows = 2", "set twice"),
         ("log-file = '~/shop.log'", "write the path out"),
+        ("\nhub = postgres://u:secret@localhost/hub", "line 2"),
+        ("business-hours = 'Mon-Fri 9-5'", "24-hour clock"),
         ("[tables.paws]", "unknown section [tables.paws]"),
         ("[tables.pause]\nfour = '2h'", "`hubcap help tables pause`"),
     ] {
         std::fs::write(net.path("hubcap.toml"), text).unwrap();
-        a.hubcap("sync", &[]).expect(2).says(words);
+        assert!(!a.hubcap("sync", &[]).expect(2).says(words).err.contains("secret"));
     }
+    std::fs::write(net.path("hubcap.toml"), "[sync]\nmax-rows = 0").unwrap();
+    a.hubcap("schedule", &["--print"]).expect(1).says("its syncs would fail");
 }
 
 fn the_log_is_rotated(net: &mut Net) {
@@ -139,4 +144,21 @@ fn a_second_word_has_its_section_and_typed_flags_overrule(net: &mut Net) {
     assert_eq!([pause(&[]), pause(&["--for", "2h"])].map(|listing| listing.contains("until 2")), [false, true]);
     a.hubcap("query", &["--node", "b", "low"]).expect(3).says("b");
     a.hubcap("query", &["low"]).expect(3);
+}
+
+fn a_running_node_lets_go_of_its_files(net: &mut Net) {
+    let [a, b] = net.star(ITEM, TEA, &[]);
+    a.sql("PRAGMA journal_mode = WAL");
+    let _running = Running::start(&a, &["--max-interval", "100ms", "--heartbeat", "1h"]);
+    for price in ["7", "8"] {
+        b.sql(&format!("UPDATE item SET price = {price}"));
+        b.sync();
+        wait_until(|| a.rows("SELECT DISTINCT price FROM item") == price);
+        a.disconnect();
+        wait_until(|| !std::fs::exists(net.path("a.db-wal")).unwrap());
+        // By then both files are old enough for their times to count.
+        std::thread::sleep(std::time::Duration::from_millis(2300));
+        std::fs::copy(&net.hub.address, net.path("new.db")).unwrap();
+        std::fs::rename(net.path("new.db"), &net.hub.address).unwrap();
+    }
 }

@@ -1,4 +1,4 @@
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use hubcap_engine::Address;
 use hubcap_exchange::{CommandState, Desk, Node};
 use hubcap_model::Millis;
@@ -49,7 +49,7 @@ pub struct Query {
 
 impl Query {
     pub fn run(self) -> Result<Exit> {
-        let mut desk = Desk::open(Node::open_to_read(&Address::parse(&self.db)?)?)?;
+        let mut desk = Desk::open(Node::open_to_read(&Address::parse(&self.db)?)?).context("nothing has been asked")?;
         let (ours, name) = (desk.node.name().to_owned(), self.name.unwrap_or_default());
         let is_ours = self.node.as_ref().is_some_and(|node| node.trim().to_lowercase() == ours.to_lowercase());
         let asked = if self.all { desk.peers() } else { self.node.into_iter().filter(|_| !is_ours).collect() };

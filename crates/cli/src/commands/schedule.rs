@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use hubcap_engine::Address;
 use hubcap_exchange::Node;
 use hubcap_session::codec;
@@ -63,6 +63,7 @@ impl Schedule {
         }
         // A job that can only fail would fail unseen.
         Node::open_to_read(&Address::parse(&db)?)?;
+        crate::check_words(&job.words).context("its syncs would fail")?;
         if self.print {
             say!("{}", scheduler.text(&job)?);
         } else {

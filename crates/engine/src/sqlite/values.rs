@@ -75,20 +75,39 @@ pub fn read_only(connection: &Connection, query: &ReadOnly<'_>, sink: RowSink<'_
     let mut statement = connection.prepare(query.sql).classify()?;
     query.check(statement.parameter_count(), statement.readonly() && statement.column_count() > 0)?;
     let names = statement.column_names().map(str::to_owned).collect();
-    // Only a column converts text that it is compared with, so what spells a number is bound as one.
-    let typed = |text: &String| {
-        let numbers = [text.parse().map(Value::Int).ok(), text.parse().map(Value::Real).ok()];
+    // Only a column converts text that it is compared with, so what spells a number exactly is bound as one. A text column
+    // would not find 1.50 by its number, so that spelling is one only where nothing else converts it.
+    let unconverted = compared_unconverted(connection, query.sql)?;
+    let typed = |(text, parameter): (&String, i64)| {
+        let is_amount = text.contains('.') && unconverted.contains(&parameter);
+        let spelling = if is_amount { text.trim_end_matches('0').trim_end_matches('.') } else { text };
+        let mut numbers =
+            [spelling.parse().map(Value::Int).ok(), spelling.parse().map(Value::Real).ok()].into_iter().flatten();
         numbers
-            .into_iter()
-            .flatten()
-            .find(|number| number.to_string() == *text && number.to_decimal().is_some())
+            .find(|number| number.to_string() == spelling && number.to_decimal().is_some())
             .unwrap_or_else(|| text.as_str().into())
     };
     let ((_alive, ended), interrupt, limit) = (mpsc::channel::<()>(), connection.get_interrupt_handle(), query.limit);
     std::thread::spawn(move || {
         (ended.recv_timeout(limit) == Err(RecvTimeoutError::Timeout)).then(|| interrupt.interrupt())
     });
-    stream(&mut statement, &query.arguments.iter().map(typed).collect_vec(), sink).map(|()| names)
+    stream(&mut statement, &query.arguments.iter().zip(1..).map(typed).collect_vec(), sink).map(|()| names)
+}
+
+/// The parameters that the statement's program compares without an affinity, as in `HAVING SUM(price) > ?`.
+fn compared_unconverted(connection: &Connection, sql: &str) -> Result<Vec<i64>> {
+    const AFFINITY: i64 = 0x47;
+    const TEXT_AFFINITY: i64 = 0x42;
+    let mut explained = connection.prepare(&format!("EXPLAIN {sql}")).classify()?;
+    let step = |row: &rusqlite::Row<'_>| Ok((row.get(1)?, [row.get(2)?, row.get(3)?, row.get(4)?, row.get(6)?]));
+    let program: Vec<(String, [i64; 4])> = explained.raw_query().mapped(step).try_collect().classify()?;
+    let bare = program.iter().filter(|(opcode, [.., flags])| {
+        ["Eq", "Ne", "Lt", "Le", "Gt", "Ge"].contains(&opcode.as_str()) && flags & AFFINITY < TEXT_AFFINITY
+    });
+    let registers = bare.flat_map(|(_, [left, _, right, _])| [left, right]).collect_vec();
+    let loads =
+        program.iter().filter(|(opcode, [_, register, ..])| opcode == "Variable" && registers.contains(&register));
+    Ok(loads.map(|(_, [parameter, ..])| *parameter).collect())
 }
 
 /// Locks are ignored: whoever writes here holds the whole database.

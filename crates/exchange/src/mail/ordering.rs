@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Envelope, place};
 use crate::heartbeat::{WEEK, abridged};
-use crate::hub::{Hub, Roster};
+use crate::hub::{Hub, Member, Roster};
 use crate::mail::Letter;
 use crate::node::{Identity, Node};
 use crate::queries::{Piece, ResultSink};
@@ -96,7 +96,10 @@ impl Command {
         use CommandState::*;
         let command = |row: &Row| {
             let text = |at: usize| row[at].as_str().unwrap_or_default().trim().to_owned();
-            let state = [New, Sent, Answered, Done].into_iter().find(|state| state.name() == text(4)).unwrap_or(Failed);
+            let state = [New, Sent, Answered, Done]
+                .into_iter()
+                .find(|state| state.name().eq_ignore_ascii_case(&text(4)))
+                .unwrap_or(Failed);
             let (ticket, asked_at) = (row.origin(6).ok(), row[7].as_int().unwrap_or(0));
             Ok(Self {
                 id: row.int(0)?,
@@ -197,6 +200,12 @@ impl Node {
             let order = command.errand().and_then(|errand| {
                 ensure!(!is_expired, "it has waited for a week, and is given up");
                 let recipient = roster.working_node(&command.node)?.origin;
+                let sent_to =
+                    mail.iter().find(|envelope| envelope.id == ticket).and_then(|sent| roster.find(sent.recipient));
+                ensure!(
+                    sent_to.is_none_or(Member::is_active),
+                    "its node has been restored or replaced since; see whether it took effect, and ask again"
+                );
                 Ok(Order { ticket, recipient, asked_at: command.asked_at, id: command.id, errand })
             });
             match (command.outcome(mail, keys), order) {
