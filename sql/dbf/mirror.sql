@@ -28,9 +28,6 @@ INSERT OR REPLACE INTO rpl_folder (rowid, state) VALUES (1, ?);
 -- name: triggers_of
 SELECT sql FROM sqlite_master WHERE type = 'trigger' AND tbl_name = ?;
 
--- name: sample
-SELECT DISTINCT {column} FROM {table} LIMIT 16;
-
 -- name: rebuild
 -- Dropping a table fires no trigger.
 CREATE TEMP TABLE rpl_copy AS SELECT {values} FROM {table} WHERE {has_key};

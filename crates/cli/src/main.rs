@@ -54,7 +54,10 @@ struct Arguments {
 /// Fails if a run with this command line would be refused, its settings included.
 fn check_words(words: &[String]) -> anyhow::Result<()> {
     let (words, _) = settings::complete(&Arguments::command(), words.iter().map(Into::into).collect())?;
-    Ok(Arguments::try_parse_from(words).map(|_| ())?)
+    let refusal = Arguments::try_parse_from(words).err().map(|error| error.to_string());
+    refusal.map_or(Ok(()), |text| {
+        anyhow::bail!("{}", text.lines().next().unwrap_or_default().trim_start_matches("error: "))
+    })
 }
 
 fn main() -> ExitCode {

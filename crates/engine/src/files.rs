@@ -1,7 +1,7 @@
 //! What a node offers whose data is in files without triggers. Its [`crate::Database`] is a mirror of them.
 
 use anyhow::Result;
-use hubcap_capture::Replicated;
+use hubcap_capture::{Rename, Replicated};
 use hubcap_model::Table;
 
 #[derive(Clone, Debug, Default)]
@@ -23,6 +23,13 @@ pub struct Remarks {
 pub trait Files {
     /// Adds to the stored settings, and gives the mirror every table's structure.
     fn configure(&mut self, settings: &FileSettings) -> Result<()>;
+
+    /// Whether the table's file has it, whatever the mirror has.
+    fn has_field(&mut self, table: &str, field: &str) -> Result<bool>;
+
+    /// Gives the mirror the replicated tables' structure. Files show no renames, so each that may have happened is given,
+    /// with its table.
+    fn follow_structure(&mut self, renames: &[(String, Rename)]) -> Result<()>;
 
     /// Whether the user lets hubcap write to the files.
     fn writes(&mut self) -> Result<bool>;

@@ -63,7 +63,24 @@ pub fn notice(
 }
 
 impl Node {
+    /// A mirror takes the renames that the plans will: those that the user has `told`, and other nodes'.
+    fn follow_files(&mut self, told: &[(usize, Rename)]) -> Result<()> {
+        if !self.db.capabilities().is_mirror {
+            return Ok(());
+        }
+        let (published, mut renames) = (Published::read(&mut *self.db)?, Vec::new());
+        for (at, table) in self.schema.tables.iter().enumerate() {
+            let told = told.iter().filter(|(table, _)| *table == at).map(|(_, rename)| rename);
+            let here =
+                |(old, new): &Rename| (table.name().to_owned(), (table.plan.column_of(old).to_owned(), new.clone()));
+            renames.extend(told.chain(published.renames(table.name())).map(here));
+        }
+        self.db.files().map_or(Ok(()), |files| files.follow_structure(&renames))?;
+        self.reload()
+    }
+
     pub(crate) fn follow_schema(&mut self) -> Result<()> {
+        self.follow_files(&[])?;
         let Schema { tables, catalogue, .. } = &*self.schema;
         let is_as_planned = tables.iter().all(|table| table.plan == self.stored_plans[&table.id]);
         let is_current = is_as_planned && triggers::statements(&*self.db, tables, catalogue).is_empty();
@@ -178,7 +195,7 @@ impl Node {
     /// Each of `renamed` is `TABLE.OLD=NEW`. Returns what was noticed, for people.
     pub fn end_upgrade(address: &Address, renamed: &[String]) -> Result<Vec<String>> {
         let mut node = Self::connect(address, Rc::new(Unobserved), true)?;
-        let rename = |text: &String| {
+        let mut rename = |text: &String| {
             let parts = text.split_once('=').and_then(|(left, new)| Some((left.rsplit_once('.')?, new.trim())));
             let ((table, old), new) = parts.with_context(|| format!("--renamed {text}: write it as TABLE.OLD=NEW"))?;
             let (table, old) = (node.replicated(table)?, old.trim());
@@ -189,10 +206,15 @@ impl Node {
                     || find_name(before.layout.key.iter().map(String::as_str), &before.name_for(old)).is_some(),
                 "--renamed {text}: {old} was no replicated column at the last sync"
             );
-            ensure!(definition.column_named(new).is_some(), "--renamed {text}: the table has no column {new}");
+            let in_file = node.db.files().map(|files| files.has_field(&definition.name, new)).transpose()?;
+            ensure!(
+                in_file.unwrap_or(definition.column_named(new).is_some()),
+                "--renamed {text}: the table has no column {new}"
+            );
             Ok((table, (old.to_owned(), new.to_owned())))
         };
-        let renames = renamed.iter().map(rename).collect::<Result<Vec<_>>>()?;
+        let renames = renamed.iter().map(&mut rename).collect::<Result<Vec<_>>>()?;
+        node.follow_files(&renames)?;
         node.replan(&renames, &[], |_, _| {})?;
         // A table that was rebuilt has a new counter.
         node.arrange_ids(&[], false)?;

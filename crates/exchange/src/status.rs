@@ -129,11 +129,12 @@ impl Status {
             let seen = own.map(|(_, seen)| seen).or(report.map(|report| &report.seen)).filter(|_| member.is_active());
             let others = || heads.iter().filter(|last| last.origin != member.origin);
             let details = report.map(|report| report.details(keys)).unwrap_or(Some(Details::default()));
-            self.notes.extend(
-                details
-                    .is_none()
-                    .then(|| format!("what {} says of its tables is encrypted; pass --key-file", member.name)),
-            );
+            self.notes.extend(details.is_none().then(|| {
+                format!(
+                    "what {} says of its tables is encrypted; pass --key-file with the key that it uses",
+                    member.name
+                )
+            }));
             let details = details.unwrap_or_default();
             self.notes.extend(
                 details.notes.iter().filter(|_| own.is_none()).map(|note| format!("on {}, {note}", member.name)),

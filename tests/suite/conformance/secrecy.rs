@@ -14,6 +14,7 @@ crate::cases![
     a_running_network_takes_a_key,
     a_peers_definition_reaches_nothing_private,
     what_went_out_under_a_wrong_key_is_sent_again,
+    a_joiner_calls_for_what_went_out_under_a_wrong_key,
 ];
 
 fn keygen(net: &Net, arguments: &[&str]) -> Run {
@@ -163,4 +164,19 @@ fn what_went_out_under_a_wrong_key_is_sent_again(net: &mut Net) {
     std::fs::copy(net.path("a.key"), net.path("b.key")).unwrap();
     converge(&[&b, &a], "SELECT price FROM item ORDER BY id", "8; 9");
     assert_eq!(net.hub.number("SELECT COUNT(*) FROM rpl_hub_mail"), 0);
+}
+
+fn a_joiner_calls_for_what_went_out_under_a_wrong_key(net: &mut Net) {
+    let ([a, b], c) = (keyed(net), net.db("c"));
+    keygen(net, &["other.key"]).expect(0);
+    net.install(&c, &["--key-file", "other.key"]).expect(1);
+    assert_eq!(net.hub.number("SELECT COUNT(*) FROM rpl_hub_mail"), 0);
+    std::fs::copy(net.path("other.key"), net.path("b.key")).unwrap();
+    b.sql("UPDATE item SET price = 9");
+    b.sync();
+    std::fs::copy(net.path("a.key"), net.path("b.key")).unwrap();
+    net.install(&c, &["--key-file", "a.key"]).expect(1);
+    b.sync().says("replaced session 1");
+    net.install(&c, &["--key-file", "a.key"]).expect(0);
+    converge(&[&a, &b, &c], "SELECT DISTINCT price FROM item", "9");
 }

@@ -23,6 +23,8 @@ crate::cases![
     a_rollback_writes_nothing_past_an_index,
     ids_that_would_overflow_a_tag_stay_as_they_are,
     a_renamed_field_overwrites_no_edit,
+    renamed_counters_and_keys_keep_their_values,
+    a_rollback_finds_its_records_after_a_sort,
 ];
 
 const STOCK: &str = "t = Table('t', 'id I, name C8, stock N6, note M')";
@@ -352,7 +354,9 @@ fn a_renamed_field_overwrites_no_edit(net: &mut Net) {
     let web = pair(net, &fox, &["--key", "t=id", "--write"]);
     web.sql("UPDATE t SET city = 'Paris' WHERE id = 1");
     web.sync();
+    fox.hubcap("upgrade", &["begin"]).expect(0);
     fox.program("Table('t', 'id I, zip C10, town C20').create((1, '', 'Rome'), (2, '', 'Oslo'))");
+    fox.hubcap("sync", &[]).expect(4);
     fox.hubcap("upgrade", &["end", "--renamed", "t.city=town"]).expect(0);
     settle(&[&fox, &web]);
     assert_eq!([web.rows(ALL), fox.program("show('t', 'town')")], ["1,Paris; 2,Oslo", "Paris; Oslo"]);
@@ -364,4 +368,34 @@ fn a_renamed_field_overwrites_no_edit(net: &mut Net) {
     web.sql("INSERT INTO t VALUES (3, 'Bern')");
     assert_eq!(settle(&[&fox, &web]), [0, 0]);
     assert_eq!([web.rows(ALL), fox.program("show('t', 'nr')")], ["1,Paris; 2,Bergen; 3,Bern", "1; 2; 3"]);
+}
+
+fn renamed_counters_and_keys_keep_their_values(net: &mut Net) {
+    let fox = Fox::new(net, "fox", "");
+    fox.program("Table('t', 'id I, qin N4, qout N4').create((1, '1', '3'), (2, '3', '1'))");
+    let web = pair(net, &fox, &["--key", "t=id", "--write", "--counter", "t.qin", "--counter", "t.qout"]);
+    web.sql("UPDATE t SET qout = qout + 10");
+    web.sync();
+    fox.program("Table('t', 'nr I, sold N4, bought N4').create((1, '3', '7'), (2, '1', '8'))");
+    fox.hubcap("upgrade", &["end", "--renamed", "t.qin=bougth"]).expect(1).says("no column bougth");
+    let renamed = ["t.id=nr", "t.qin=bought", "t.qout=sold"].map(|rename| ["--renamed", rename]);
+    fox.hubcap("upgrade", &[&["end"], renamed.as_flattened()].concat()).expect(0);
+    assert_eq!(settle(&[&fox, &web]), [0, 0]);
+    assert_eq!([web.rows(ALL), fox.program("show('t', 'nr bought sold')")], ["1,7,13; 2,8,11"; 2]);
+
+    fox.program("Table('t', 'no N9, sold N4, bought N4').create(('1', '13', '7'), ('2', '11', '8'))");
+    fox.hubcap("upgrade", &["end", "--renamed", "t.nr=no"]);
+    fox.hubcap("sync", &[]).expect(3).says("give it its old type");
+    fox.program("Table('t', 'no I, sold N4, bought N4').create((1, '13', '7'), (2, '12', '8'))");
+    assert_eq!(settle(&[&fox, &web]), [0, 0]);
+    assert_eq!(web.rows(ALL), "1,7,13; 2,8,12");
+}
+
+fn a_rollback_finds_its_records_after_a_sort(net: &mut Net) {
+    let (fox, web) = stocked(net, "t.create((2, 'b', '10', None), (1, 'a', '10', None))");
+    web.sql("UPDATE t SET stock = stock + 5");
+    web.sync();
+    fox.stop_at("apply.before_commit", "sync", &[]).kill();
+    fox.program("t.create((1, 'a', '15', None), (2, 'b', '15', None))");
+    converge(&[&fox, &web], "SELECT stock FROM t", "15; 15");
 }

@@ -15,7 +15,7 @@ crate::cases![
     a_request_in_a_backup_does_not_run_again,
     a_restore_ends_requests_and_forgets_its_snapshot,
     the_hub_shows_a_pause_and_an_error_before_any_report,
-    an_amount_is_a_number_unless_a_text_column_wants_it,
+    an_amount_that_could_be_text_is_not_guessed,
 ];
 
 fn the_hub_shows_who_fails_and_who_is_silent(net: &mut Net) {
@@ -203,16 +203,15 @@ fn the_hub_shows_a_pause_and_an_error_before_any_report(net: &mut Net) {
     net.hub.hubcap("status", &[]).expect(3).says("a failed at its last run");
 }
 
-fn an_amount_is_a_number_unless_a_text_column_wants_it(net: &mut Net) {
+fn an_amount_that_could_be_text_is_not_guessed(net: &mut Net) {
     let [a] = net.star(
         "CREATE TABLE t (code TEXT PRIMARY KEY, price REAL)",
         "INSERT INTO t VALUES ('1.50', 2), ('1.5', 1)",
         &[],
     );
-    a.sql("INSERT INTO rpl_queries VALUES ('q', 'SELECT price FROM t WHERE code = ? GROUP BY code HAVING SUM(price) BETWEEN ? AND ?')");
-    for (arguments, rows) in [(["1.50", "1.50", "10.00"], 1), (["1.50", "0.50", "1.90"], 0), (["1.5", "0.00", "1"], 1)]
-    {
-        let printed = a.hubcap("query", &[&["--node", "a", "--jsonl", "q"], &arguments[..]].concat()).expect(0);
-        assert_eq!(printed.out.lines().count(), rows, "{arguments:?}");
-    }
+    a.sql("INSERT INTO rpl_queries VALUES ('q', 'SELECT price FROM t WHERE code = ? GROUP BY code HAVING SUM(price) BETWEEN CAST(? AS REAL) AND ?')");
+    let ask = |arguments: [&str; 3]| a.hubcap("query", &[&["--node", "a", "--jsonl", "q"], &arguments[..]].concat());
+    assert_eq!(ask(["1.50", "1.50", "10"]).expect(0).json()["price"], 2.0);
+    assert_eq!(ask(["1.5", "0.00", "1.5"]).expect(0).json()["price"], 1.0);
+    ask(["1.5", "0", "1.50"]).expect(1).says("1.50 could be a number or text");
 }

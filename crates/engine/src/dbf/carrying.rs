@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use hubcap_capture::Replicated;
 use hubcap_capture::sql::quote;
+use hubcap_capture::{Rename, Replicated};
 use hubcap_dbf::{Access, CodePage, FieldType, Folder, Index, UnknownCodePage};
 use hubcap_model::{Dialect, Table};
 use itertools::Itertools;
@@ -26,10 +26,6 @@ impl Mirrored {
         })
     }
 
-    pub(super) fn follow_structure(&mut self) -> Result<()> {
-        self.amend(|mirror, folder, state| structure::follow(mirror, folder, state, false))
-    }
-
     /// Needs the run lock, and no file to be held.
     pub(super) fn recover(&mut self) -> Result<()> {
         let path = beside(&self.path, "journal");
@@ -38,10 +34,15 @@ impl Mirrored {
         }
         let state = State::read(&mut self.mirror)?;
         let recovered = journal::recover(&path, &state.list(&self.path, &self.patience)?, state.journal);
+        let failure = "cannot take back the writes of a run that was cut short";
         recovered.map_err(classify).map_err(|error| match ErrorKind::of(&error) {
-ErrorKind::Busy => error.context("cannot yet take back the writes of a run that was cut short"),
-_ => anyhow!("cannot take back the writes of a run that was cut short: {error:#}; put the table back as it was, or delete {} to keep them as the program's own, by which a counter may count twice", path.display()),
-})
+            ErrorKind::Busy => error.context(failure),
+            _ => anyhow!(
+                "{failure}: {error:#}; put the table back as it was, or delete {} to keep them as the program's own, \
+                 by which a counter may count twice",
+                path.display()
+            ),
+        })
     }
 
     pub(super) fn open_source(&mut self, table: &Table, access: Access) -> Result<Source> {
@@ -143,8 +144,17 @@ impl Files for Mirrored {
         })?;
         self.amend(|mirror, folder, state| {
             structure::take_keys(mirror, folder, state, &settings.keys)?;
-            structure::follow(mirror, folder, state, true)
+            structure::follow(mirror, folder, state, &[], true)
         })
+    }
+
+    fn has_field(&mut self, table: &str, field: &str) -> Result<bool> {
+        let file = State::read(&mut self.mirror)?.list(&self.path, &self.patience)?.open(table, Access::Look);
+        Ok(file.map_err(classify)?.field_named(field).is_some())
+    }
+
+    fn follow_structure(&mut self, renames: &[(String, Rename)]) -> Result<()> {
+        self.amend(|mirror, folder, state| structure::follow(mirror, folder, state, renames, false))
     }
 
     fn writes(&mut self) -> Result<bool> {

@@ -123,7 +123,7 @@ impl Database for Mirrored {
         if std::mem::replace(&mut self.has_run_lock, true) {
             return Ok(());
         }
-        self.recover().and_then(|()| self.follow_structure())
+        self.recover()
     }
 
     fn begin(&mut self, transaction: Transaction) -> Result<()> {

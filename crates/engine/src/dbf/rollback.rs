@@ -102,8 +102,11 @@ impl Scene<'_> {
             let taken: HashSet<_> = found.iter().map(|(number, _)| *number).collect();
             self.table.for_each(|number, record| {
                 let is_free = !Table::is_deleted(record) && !taken.contains(&number);
-                // Only a PACK moves a record, and only towards the start. One that is further on is the program's own.
-                let is_it = |change: &&Change| is_free && number < change.number && !Table::is_deleted(&change.record);
+                // A PACK moves a record only towards the start, and a sort anywhere. But unless ours is known to have been
+                // written, one that is further on may be the program's own.
+                let is_it = |change: &&Change| {
+                    is_free && (self.is_written || number < change.number) && !Table::is_deleted(&change.record)
+                };
                 let change = self.key(record).and_then(|key| astray.get(&key).copied()).filter(is_it);
                 found.extend(change.map(|change| (number, change)));
                 Ok(())

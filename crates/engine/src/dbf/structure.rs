@@ -1,6 +1,7 @@
 //! Keeps the mirror's tables defined as the files are. The node then follows the mirror as it would any database.
 
 use anyhow::{Context, Result, ensure};
+use hubcap_capture::Rename;
 use hubcap_capture::sql::{column_list, literal, quote};
 use hubcap_dbf::{self as dbf, Access, FieldType, Folder, InUse, Index};
 use hubcap_model::{Column, ColumnDefault, Dialect, Kind, Table, Value};
@@ -59,7 +60,13 @@ fn key_fields(file: &dbf::Table, names: &[String]) -> Result<Vec<usize>> {
 }
 
 /// Follows the replicated tables, or else `all`. A replicated one that cannot be read stays as it is.
-pub fn follow(mirror: &mut dyn Database, folder: &Folder<'_>, state: &mut State, all: bool) -> Result<()> {
+pub fn follow(
+    mirror: &mut dyn Database,
+    folder: &Folder<'_>,
+    state: &mut State,
+    renames: &[(String, Rename)],
+    all: bool,
+) -> Result<()> {
     let names =
         state.tables.keys().map(String::as_str).chain(folder.tables()).unique().map(str::to_owned).collect_vec();
     for name in names.iter().filter(|name| !is_own_table(name)) {
@@ -67,12 +74,13 @@ pub fn follow(mirror: &mut dyn Database, folder: &Folder<'_>, state: &mut State,
             continue;
         }
         let known = state.known(name);
-        match read(folder, name, known)
+        let renames = renames.iter().filter(|(table, _)| table == name).map(|(_, rename)| rename).collect_vec();
+        match read(folder, name, &renames, known)
             .and_then(|(file, table)| check_key(mirror, &file, &table, known).map(|()| (file, table)))
         {
             Ok((file, table)) => {
                 if file.signature() != known.signature {
-                    redefine(mirror, &file, &table, known)?;
+                    redefine(mirror, &table, &renames, known)?;
                 }
                 (known.signature, known.is_contained, known.obstacle) =
                     (file.signature(), file.description.is_some(), None);
@@ -94,12 +102,18 @@ pub fn follow(mirror: &mut dyn Database, folder: &Folder<'_>, state: &mut State,
     Ok(())
 }
 
-fn read(folder: &Folder<'_>, name: &str, known: &mut Known) -> Result<(dbf::Table, Table)> {
+fn read(folder: &Folder<'_>, name: &str, renames: &[&Rename], known: &mut Known) -> Result<(dbf::Table, Table)> {
     let file = source::open(folder, name, known, Access::Look)?;
     if known.key.is_empty() {
         let fields = Index::open(folder, &file)?.and_then(|index| index.key_fields(&file));
         let fields = fields.with_context(|| format!("it has no primary key or candidate index; name the fields that tell its records apart, as in --key {name}=FIELD"))?;
         known.key = fields.into_iter().map(|at| file.fields()[at].name().to_owned()).collect();
+    }
+    for part in known.key.iter_mut().filter(|part| file.field_named(part).is_none()) {
+        let mut successors = renames.iter().filter(|(old, _)| old.eq_ignore_ascii_case(part));
+        if let Some(at) = successors.find_map(|(_, new)| file.field_named(new)) {
+            file.fields()[at].name().clone_into(part);
+        }
     }
     let key = key_fields(&file, &known.key)?;
     let mirrored = file.fields().iter().enumerate().filter(|(_, field)| field.field_type != FieldType::General);
@@ -132,16 +146,25 @@ fn check_key(mirror: &mut dyn Database, file: &dbf::Table, table: &Table, known:
         let kinds = table.primary_key.iter().map(|at| &table.columns[*at].kind);
         kinds.map(|kind| (!kind.is_number()).then(|| std::mem::discriminant(kind))).collect_vec()
     };
+    let Some(old) = mirror.catalogue()?.table(&table.name).cloned() else { return Ok(()) };
+    // The node knows a renamed key column by its place and its type.
+    let mut parts =
+        old.primary_key.iter().zip(&table.primary_key).map(|(was, is)| (&old.columns[*was], &table.columns[*is]));
     ensure!(
-        mirror.catalogue()?.table(&table.name).is_none_or(|old| classes(old) == classes(table)),
+        parts.all(|(was, is)| was.name == is.name || was.native == is.native),
+        "its key has another name and another type now; give it its old type for one sync"
+    );
+    ensure!(
+        classes(&old) == classes(table),
         "its key has another type now; change it back, or run `hubcap tables DB remove {}`, and publish it under a new name",
         table.name
     );
     Ok(())
 }
 
-/// Keeps the rows and the triggers, so that the next scan logs only what has really changed.
-fn redefine(mirror: &mut dyn Database, file: &dbf::Table, table: &Table, known: &mut Known) -> Result<()> {
+/// Keeps the rows and the triggers, so that the next scan logs only what has really changed. So a renamed field must start
+/// from its old values, and a new one from blanks.
+fn redefine(mirror: &mut dyn Database, table: &Table, renames: &[&Rename], known: &mut Known) -> Result<()> {
     let name = quote(Dialect::Sqlite, &table.name);
     let mut parts = table.columns.iter().map(|column| column_definition(column, column.auto_numbered)).collect_vec();
     if table.columns.iter().all(|column| !column.auto_numbered) {
@@ -153,17 +176,18 @@ fn redefine(mirror: &mut dyn Database, file: &dbf::Table, table: &Table, known: 
         return mirror.run(&create);
     }
     let old = mirror.catalogue()?.table(&table.name).cloned().unwrap_or_default();
-    let mut values = Vec::new();
-    for (at, column) in table.columns.iter().enumerate() {
+    let value = |(at, column): (usize, &Column)| {
         let in_key = table.primary_key.iter().position(|part| *part == at).and_then(|nth| old.primary_key.get(nth));
-        let earlier = match old.column_named(&column.name).or(in_key.copied()) {
-            Some(at) => Some(&old.columns[at]),
-            None => forerunner(mirror, file, &old, column)?,
-        };
+        let mut former = renames.iter().filter(|(_, new)| new.eq_ignore_ascii_case(&column.name));
+        let earlier = old
+            .column_named(&column.name)
+            .or(in_key.copied())
+            .or_else(|| former.find_map(|(name, _)| old.column_named(name)));
         let blank = if let Some(ColumnDefault::Literal(blank)) = &column.default { blank } else { &Value::Null };
-        let earlier = earlier.map_or("NULL".to_owned(), |earlier| quote(Dialect::Sqlite, &earlier.name));
-        values.push(format!("coalesce({earlier}, {})", literal(Dialect::Sqlite, blank)));
-    }
+        let earlier = earlier.map_or("NULL".to_owned(), |at| quote(Dialect::Sqlite, &old.columns[at].name));
+        format!("coalesce({earlier}, {})", literal(Dialect::Sqlite, blank))
+    };
+    let values = table.columns.iter().enumerate().map(value).collect_vec();
     let has_key = table.primary_key.iter().map(|at| format!("{} IS NOT NULL", values[*at])).join(" AND ");
     let triggers = mirror.query(SQL.get("triggers_of"), &[table.name.as_str().into()])?;
     mirror.run(&SQL.fill(
@@ -171,32 +195,4 @@ fn redefine(mirror: &mut dyn Database, file: &dbf::Table, table: &Table, known: 
         &[("table", &name), ("values", &values.join(", ")), ("has_key", &has_key), ("create", &create)],
     ))?;
     triggers.iter().flatten().filter_map(Value::as_str).try_for_each(|sql| mirror.run(sql))
-}
-
-/// The column that has gone from `old` whose values the new `column` has most of, if that is half of a sample. The scan
-/// publishes whatever differs from the mirror, so a renamed field must start from its old values and a new one from blanks.
-fn forerunner<'a>(
-    mirror: &mut dyn Database,
-    file: &dbf::Table,
-    old: &'a Table,
-    column: &Column,
-) -> Result<Option<&'a Column>> {
-    let field = file.field_named(&column.name).context("a column has no field")?;
-    let mut matches = Vec::new();
-    for gone in old.columns.iter().filter(|earlier| file.field_named(&earlier.name).is_none()) {
-        let names = [("table", &*quote(Dialect::Sqlite, &old.name)), ("column", &quote(Dialect::Sqlite, &gone.name))];
-        let mut lacking = mirror.query(&SQL.fill("sample", &names), &[])?.concat();
-        lacking.retain(|value| !gone.is_blank(value));
-        let sampled = lacking.len();
-        file.for_each(|_, record| {
-            if !lacking.is_empty()
-                && let Ok(now) = file.value(record, field)
-            {
-                lacking.retain(|value| !value.means_same(&now) && !gone.already_holds(value, &now));
-            }
-            Ok(())
-        })?;
-        matches.extend((sampled > 0 && lacking.len() * 2 <= sampled).then(|| (lacking.len() * 100 / sampled, gone)));
-    }
-    Ok(matches.into_iter().min_by_key(|(lacking, _)| *lacking).map(|(_, gone)| gone))
 }

@@ -75,23 +75,24 @@ pub fn read_only(connection: &Connection, query: &ReadOnly<'_>, sink: RowSink<'_
     let mut statement = connection.prepare(query.sql).classify()?;
     query.check(statement.parameter_count(), statement.readonly() && statement.column_count() > 0)?;
     let names = statement.column_names().map(str::to_owned).collect();
-    // Only a column converts text that it is compared with, so what spells a number exactly is bound as one. A text column
-    // would not find 1.50 by its number, so that spelling is one only where nothing else converts it.
+    // Only a column converts text that it is compared with, so what spells a number exactly is bound as one.
     let unconverted = compared_unconverted(connection, query.sql)?;
     let typed = |(text, parameter): (&String, i64)| {
-        let is_amount = text.contains('.') && unconverted.contains(&parameter);
-        let spelling = if is_amount { text.trim_end_matches('0').trim_end_matches('.') } else { text };
-        let mut numbers =
-            [spelling.parse().map(Value::Int).ok(), spelling.parse().map(Value::Real).ok()].into_iter().flatten();
-        numbers
-            .find(|number| number.to_string() == spelling && number.to_decimal().is_some())
-            .unwrap_or_else(|| text.as_str().into())
+        let mut numbers = [text.parse().map(Value::Int).ok(), text.parse().map(Value::Real).ok()].into_iter().flatten();
+        let exact = numbers.find(|number| number.to_string() == *text && number.to_decimal().is_some());
+        let is_ambiguous = exact.is_none() && text.contains('.') && text.parse::<f64>().is_ok();
+        anyhow::ensure!(
+            !(is_ambiguous && unconverted.contains(&parameter)),
+            "{text} could be a number or text there; write CAST(? AS REAL) or CAST(? AS TEXT) in the query"
+        );
+        Ok(exact.unwrap_or_else(|| text.as_str().into()))
     };
+    let arguments: Vec<_> = query.arguments.iter().zip(1..).map(typed).try_collect()?;
     let ((_alive, ended), interrupt, limit) = (mpsc::channel::<()>(), connection.get_interrupt_handle(), query.limit);
     std::thread::spawn(move || {
         (ended.recv_timeout(limit) == Err(RecvTimeoutError::Timeout)).then(|| interrupt.interrupt())
     });
-    stream(&mut statement, &query.arguments.iter().zip(1..).map(typed).collect_vec(), sink).map(|()| names)
+    stream(&mut statement, &arguments, sink).map(|()| names)
 }
 
 /// The parameters that the statement's program compares without an affinity, as in `HAVING SUM(price) > ?`.

@@ -243,7 +243,7 @@ fn introduce(address: &Address, options: &InstallOptions, keys: &Keys) -> Result
         roster.vacancy(&name)?;
         let spans = Span::headers_between(&roster.floor(), &roster.heads());
         let sessions = match Shelf::Hub(origin).opened(&mut *hub.db, &spans, keys) {
-            Err(error) if !options.dry_run && hub.call_for_damaged(origin, &spans, keys)? => {
+            Err(error) if !options.dry_run && hub.call_for_unread(origin, &spans, keys)? => {
                 bail!(
                     "{error:#}; the other nodes have been asked to upload it again, so try once more after they have synced"
                 )

@@ -47,13 +47,20 @@ impl Hub {
         Ok(sound_header(copies, &reader.keys).is_err_and(|error| error.is::<WrongKey>()))
     }
 
-    /// For a node that cannot join without the headers in `spans`. Returns whether it called for any.
-    pub(crate) fn call_for_damaged(&mut self, sender: Origin, spans: &[Span], keys: &Keys) -> Result<bool> {
-        let mut damaged = Shelf::Hub(sender).read(&mut *self.db, spans)?;
-        damaged
-            .retain(|_, copies| sound_header(std::mem::take(copies), keys).is_err_and(|error| !error.is::<WrongKey>()));
-        damaged.keys().try_for_each(|&(session, _)| self.call_for(sender, Call { session, is_only_locked: false }))?;
-        Ok(!damaged.is_empty())
+    /// For a node that cannot join without the headers in `spans`. Returns whether it called for any that are damaged.
+    pub(crate) fn call_for_unread(&mut self, sender: Origin, spans: &[Span], keys: &Keys) -> Result<bool> {
+        let headers = Shelf::Hub(sender).read(&mut *self.db, spans)?;
+        let count = headers.len();
+        let unread = headers.into_iter().filter_map(|((session, _), copies)| {
+            Some(Call { session, is_only_locked: sound_header(copies, keys).err()?.is::<WrongKey>() })
+        });
+        let mut calls = unread.collect_vec();
+        // If nothing opens, it is the joiner that has the wrong key.
+        if calls.len() == count && !self.published(keys).is_ok_and(|tables| tables.names().next().is_some()) {
+            calls.retain(|call| !call.is_only_locked);
+        }
+        calls.iter().try_for_each(|call| self.call_for(sender, *call))?;
+        Ok(calls.iter().any(|call| !call.is_only_locked))
     }
 }
 
@@ -75,8 +82,10 @@ impl Node {
         for (call, Call { session, is_only_locked }) in theirs.into_iter().filter_map(|call| Some((call, call.call()?)))
         {
             let is_here = self.heads.seen().includes(session) && !self.memo.floor.includes(session);
-            if is_here
-                && (!is_only_locked || hub.is_locked(session, &self.identity)?)
+            if is_here && is_only_locked && !hub.is_locked(session, &self.identity)? {
+                // A joiner that has failed cannot withdraw its own calls.
+                hub.withdraw(roster.find(call.sender).is_none().then_some(call.id).into_iter())?;
+            } else if is_here
                 && call.taker.is_none_or(|(_, until)| until < roster.now)
                 && hub.take(call.id, sender, roster.now + TAKEN_FOR)?
             {
