@@ -18,11 +18,9 @@ pub fn complete(program: &Command, mut typed: Vec<OsString>) -> Result<(Vec<OsSt
     let lenient = program.clone().ignore_errors(true).try_get_matches_from(&typed).ok();
     let Some(matches) = lenient.filter(|matches| matches.subcommand().is_some()) else { return Ok((typed, None)) };
     let levels = std::iter::successors(matches.subcommand(), |(_, given)| given.subcommand()).collect_vec();
-    let named = matches
-        .try_get_one::<PathBuf>("config")
-        .ok()
-        .flatten()
-        .or_else(|| levels.iter().find_map(|(_, given)| given.try_get_one::<PathBuf>("config").ok().flatten()));
+    let named = std::iter::once(&matches)
+        .chain(levels.iter().map(|(_, given)| *given))
+        .find_map(|given| given.try_get_one::<PathBuf>("config").ok().flatten());
     let usual =
         [Some(PathBuf::from(FILE_NAME)), dirs::config_dir().map(|folder| folder.join("hubcap").join(FILE_NAME))];
     let Some(path) = named.cloned().or_else(|| usual.into_iter().flatten().find(|path| path.exists())) else {

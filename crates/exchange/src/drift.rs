@@ -195,7 +195,7 @@ impl Node {
     /// Each of `renamed` is `TABLE.OLD=NEW`. Returns what was noticed, for people.
     pub fn end_upgrade(address: &Address, renamed: &[String]) -> Result<Vec<String>> {
         let mut node = Self::connect(address, Rc::new(Unobserved), true)?;
-        let mut rename = |text: &String| {
+        let rename = |text: &String| {
             let parts = text.split_once('=').and_then(|(left, new)| Some((left.rsplit_once('.')?, new.trim())));
             let ((table, old), new) = parts.with_context(|| format!("--renamed {text}: write it as TABLE.OLD=NEW"))?;
             let (table, old) = (node.replicated(table)?, old.trim());
@@ -213,7 +213,7 @@ impl Node {
             );
             Ok((table, (old.to_owned(), new.to_owned())))
         };
-        let renames = renamed.iter().map(&mut rename).collect::<Result<Vec<_>>>()?;
+        let renames = renamed.iter().map(rename).collect::<Result<Vec<_>>>()?;
         node.follow_files(&renames)?;
         node.replan(&renames, &[], |_, _| {})?;
         // A table that was rebuilt has a new counter.

@@ -301,7 +301,7 @@ impl Desk {
     /// Carries the open requests a step further, and returns those of `batch`.
     pub fn poll(&mut self, batch: i64) -> Result<Vec<Command>> {
         self.mail = self.hub.mail(self.node.identity.origin).with_context(|| self.hub.context())?;
-        self.mail.retain(|envelope| envelope.body.is_some());
+        self.mail.retain(|envelope| envelope.body.is_some() && envelope.wanted.is_none());
         match self.node.relay_commands(&mut self.hub, &self.roster, &self.mail) {
             // A sync is at the same rows, and the next look will do.
             Err(error) if ErrorKind::of(&error) == ErrorKind::Busy => {}
