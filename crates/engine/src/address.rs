@@ -113,6 +113,17 @@ impl Address {
         }
     }
 
+    /// The files that a change to the database may be written to. Not all need exist, and a server has none.
+    pub fn written_files(&self) -> std::io::Result<Vec<PathBuf>> {
+        match self {
+            Self::Sqlite(path) => Ok(vec![path.clone(), crate::sqlite::companion(path, "-wal")?]),
+            Self::Dbf(folder) => {
+                std::fs::read_dir(folder)?.map_ok(|entry| entry.path()).chain([Ok(dbf::beside(folder, "db"))]).collect()
+            }
+            Self::Server(_) => Ok(Vec::new()),
+        }
+    }
+
     /// If the address holds a password, where to put it instead.
     pub fn password_advice(&self) -> Option<String> {
         match self {

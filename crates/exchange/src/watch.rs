@@ -1,6 +1,7 @@
 //! For a process that stays up: a look that is far cheaper than a sync, and how often to take it.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
@@ -42,8 +43,8 @@ struct Watched {
     stamp: Option<FileStamp>,
 }
 
-/// The size and time of a SQLite file, and of its WAL if it has one.
-type FileStamp = Vec<(u64, SystemTime)>;
+/// The size and time of each of a database's files.
+type FileStamp = Vec<(PathBuf, u64, SystemTime)>;
 
 impl Watched {
     fn take(&mut self) -> Result<Box<dyn Database>> {
@@ -61,13 +62,10 @@ impl Watched {
 
     /// `None` where it would prove nothing. Windows may leave a file's time as it is until its writer closes it.
     fn stamp(&self) -> Option<FileStamp> {
-        let (Address::Sqlite(path), true) = (&self.address, cfg!(unix)) else { return None };
-        let path = path.canonicalize().ok()?;
-        let mut wal = path.clone().into_os_string();
-        wal.push("-wal");
-        let files = [Some(std::fs::metadata(path).ok()?), std::fs::metadata(wal).ok()];
+        let paths = self.address.written_files().ok().filter(|paths| cfg!(unix) && !paths.is_empty())?;
+        let files = paths.into_iter().filter_map(|path| Some((path.metadata().ok()?, path)));
         let is_settled = |time: &SystemTime| time.elapsed().is_ok_and(|age| age > FILE_TIME_GRAIN);
-        files.iter().flatten().map(|file| Some((file.len(), file.modified().ok().filter(is_settled)?))).collect()
+        files.map(|(file, path)| Some((path, file.len(), file.modified().ok().filter(is_settled)?))).collect()
     }
 
     /// Opening a file reads its whole schema, so one that is as it was at the last look is left alone.

@@ -41,11 +41,16 @@ pub struct Sqlite {
     applying: apply::Applying,
 }
 
+/// A file beside the database, whatever links lead to that.
+pub fn companion(database: &Path, suffix: &str) -> std::io::Result<PathBuf> {
+    let mut path = database.canonicalize()?.into_os_string();
+    path.push(suffix);
+    Ok(path.into())
+}
+
 /// The database's own file cannot be locked: closing any handle on it would drop SQLite's locks.
 pub fn lock_path(database: &Path) -> std::io::Result<PathBuf> {
-    let mut path = database.canonicalize()?.into_os_string();
-    path.push("-hubcap.lock");
-    Ok(path.into())
+    companion(database, "-hubcap.lock")
 }
 
 impl Sqlite {
