@@ -37,6 +37,13 @@ fn stocked(net: &mut Net, program: &str) -> (Fox, Db) {
     (fox, web)
 }
 
+/// Leaves the web's change in the files, and not in the mirror.
+fn crash_while_applying(fox: &Fox, web: &Db, sql: &str) {
+    web.sql(sql);
+    web.sync();
+    fox.stop_at("apply.before_commit", "sync", &[]).kill();
+}
+
 fn every_type_is_written_and_what_does_not_fit_is_held(net: &mut Net) {
     let fox = Fox::new(net, "fox", "");
     fox.program("Table('t', 'id I, c C4, n N5.2, y Y, b B, d D, t T, l L, m M, g G, nc C2?', 0xC9).create()");
@@ -164,10 +171,8 @@ fn a_crash_is_rolled_back_around_the_programs_edits(net: &mut Net) {
         net,
         "t.create((9, '', None, None), (1, 'a', '100', 'old'), (2, 'b', '100', None), (3, 'c', '100', None))",
     );
-    web.sql("UPDATE t SET stock = stock - 10, note = 'new' WHERE id = 1; UPDATE t SET stock = stock - 10, name = 'B' WHERE id = 2;
+    crash_while_applying(&fox, &web, "UPDATE t SET stock = stock - 10, note = 'new' WHERE id = 1; UPDATE t SET stock = stock - 10, name = 'B' WHERE id = 2;
         DELETE FROM t WHERE id = 3; INSERT INTO t VALUES (4, 'd', 1, 'four')");
-    web.sync();
-    fox.stop_at("apply.before_commit", "sync", &[]).kill();
     assert_eq!(fox.program("show('t', 'id stock')"), "9,None; 1,90; 2,90; 4,1");
     fox.hubcap("tables", &["resume", "t"]).expect(0);
     assert_eq!(fox.program("show('t', 'id name stock note')"), "9,,None,None; 1,a,100,old; 2,b,100,None; 3,c,100,None");
@@ -262,9 +267,7 @@ fn a_folder_joins_with_the_rows_that_it_has(net: &mut Net) {
 
 fn a_rollback_goes_by_values_and_names(net: &mut Net) {
     let (fox, web) = stocked(net, "t.create((1, 'a', '100', None), (2, 'b', '100', 'two'), (3, 'c', '100', 'three'))");
-    web.sql("UPDATE t SET note = upper(note), stock = stock - 10 WHERE id > 1");
-    web.sync();
-    fox.stop_at("apply.before_commit", "sync", &[]).kill();
+    crash_while_applying(&fox, &web, "UPDATE t SET note = upper(note), stock = stock - 10 WHERE id > 1");
     fox.program("Table('t', 'id I, name C20, stock N6, note M').create((1, 'a', '100', 'x' * 99), (2, 'b', '90', 'TWO'), (3, 'c', '90', 'own'))");
     assert!(settle(&[&fox, &web]).iter().all(|code| [0, 3].contains(code)));
     assert_eq!(
@@ -307,9 +310,7 @@ fn an_auto_increment_field_outside_the_key_moves_on(net: &mut Net) {
 
 fn a_rollback_leaves_what_the_program_has_made_its_own(net: &mut Net) {
     let (fox, web) = stocked(net, "t.create((1, 'a', '1', None), (2, 'b', '1', None))");
-    web.sql("DELETE FROM t WHERE id = 2");
-    web.sync();
-    fox.stop_at("apply.before_commit", "sync", &[]).kill();
+    crash_while_applying(&fox, &web, "DELETE FROM t WHERE id = 2");
     fox.program("t.append((2, 'again', '1', None))");
     fox.hubcap("tables", &["resume", "t"]).expect(0);
     assert_eq!(fox.program("show('t', 'id name')"), "1,a; 2,again");
@@ -321,9 +322,7 @@ fn a_rollback_keeps_an_edit_to_a_record_that_was_taken_over(net: &mut Net) {
         web.sql(sql);
         settle(&[&web, &fox]);
     }
-    web.sql("INSERT INTO t (id, name) VALUES (1, 'web')");
-    web.sync();
-    fox.stop_at("apply.before_commit", "sync", &[]).kill();
+    crash_while_applying(&fox, &web, "INSERT INTO t (id, name) VALUES (1, 'web')");
     fox.program("poke('t', 1, 'stock', b'     7')");
     assert_eq!(settle(&[&fox, &web]), [3, 3]);
     assert_eq!(fox.program("show('t', 'id name stock')"), "1,web,7");
@@ -331,9 +330,7 @@ fn a_rollback_keeps_an_edit_to_a_record_that_was_taken_over(net: &mut Net) {
 
 fn a_rollback_writes_nothing_past_an_index(net: &mut Net) {
     let (fox, web) = stocked(net, "t.create((1, 'a', '1', None))");
-    web.sql("UPDATE t SET name = 'web'");
-    web.sync();
-    fox.stop_at("apply.before_commit", "sync", &[]).kill();
+    crash_while_applying(&fox, &web, "UPDATE t SET name = 'web'");
     fox.program("t.index(odd=(3, 'RIGHT(name,3)', '', 0))");
     fox.hubcap("sync", &[]).expect(1).says("cannot compute").says("fox-hubcap.journal");
     assert_eq!(fox.program("show('t', 'name')"), "web");
@@ -393,9 +390,7 @@ fn renamed_counters_and_keys_keep_their_values(net: &mut Net) {
 
 fn a_rollback_finds_its_records_after_a_sort(net: &mut Net) {
     let (fox, web) = stocked(net, "t.create((2, 'b', '10', None), (1, 'a', '10', None))");
-    web.sql("UPDATE t SET stock = stock + 5");
-    web.sync();
-    fox.stop_at("apply.before_commit", "sync", &[]).kill();
+    crash_while_applying(&fox, &web, "UPDATE t SET stock = stock + 5");
     fox.program("t.create((1, 'a', '15', None), (2, 'b', '15', None))");
     converge(&[&fox, &web], "SELECT stock FROM t", "15; 15");
 }

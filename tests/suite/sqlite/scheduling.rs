@@ -15,6 +15,7 @@ crate::cases![
     a_running_node_outlasts_its_hub_and_stops_on_a_signal,
     a_second_word_has_its_section_and_typed_flags_overrule,
     a_running_node_lets_go_of_its_files,
+    a_request_stops_a_running_node,
 ];
 
 fn a_printed_cron_line_runs_as_it_stands(net: &mut Net) {
@@ -161,4 +162,11 @@ fn a_running_node_lets_go_of_its_files(net: &mut Net) {
         std::fs::copy(&net.hub.address, net.path("new.db")).unwrap();
         std::fs::rename(net.path("new.db"), &net.hub.address).unwrap();
     }
+}
+
+fn a_request_stops_a_running_node(net: &mut Net) {
+    let [a, b] = net.star(ITEM, TEA, &[]);
+    let mut running = Running::start(&b, &[]);
+    a.hubcap("request", &["--node", "b", "stop", "--wait", "1m"]).expect(0).says("b: stopped");
+    assert_eq!(running.exit_code(), Some(0));
 }
