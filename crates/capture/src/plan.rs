@@ -56,7 +56,8 @@ impl Plan {
         found.map_or(column, |at| &self.renamed[at].0).to_owned()
     }
 
-    fn names(&self) -> impl Iterator<Item = &String> {
+    /// The key's columns and the fields, by the names that they travel under.
+    pub fn names(&self) -> impl Iterator<Item = &String> + Clone {
         self.layout.key.iter().chain(self.layout.fields.iter().map(|field| &field.name))
     }
 

@@ -28,8 +28,8 @@ pub trait Files {
     fn has_field(&mut self, table: &str, field: &str) -> Result<bool>;
 
     /// Gives the mirror the replicated tables' structure. Files show no renames, so each that may have happened is given,
-    /// with its table.
-    fn follow_structure(&mut self, renames: &[(String, Rename)]) -> Result<()>;
+    /// with its table. Says whether any table was redefined.
+    fn follow_structure(&mut self, renames: &[(String, Rename)]) -> Result<bool>;
 
     /// Whether the user lets hubcap write to the files.
     fn writes(&mut self) -> Result<bool>;

@@ -75,8 +75,8 @@ impl Node {
                 |(old, new): &Rename| (table.name().to_owned(), (table.plan.column_of(old).to_owned(), new.clone()));
             renames.extend(told.chain(published.renames(table.name())).map(here));
         }
-        self.db.files().map_or(Ok(()), |files| files.follow_structure(&renames))?;
-        self.reload()
+        let has_changed = self.db.files().map_or(Ok(false), |files| files.follow_structure(&renames))?;
+        if has_changed { self.reload() } else { Ok(()) }
     }
 
     pub(crate) fn follow_schema(&mut self) -> Result<()> {
@@ -202,8 +202,7 @@ impl Node {
             let Replicated { id, table: definition, .. } = &node.schema.tables[table];
             let before = &node.stored_plans[id];
             ensure!(
-                before.field(&before.name_for(old)).is_some()
-                    || find_name(before.layout.key.iter().map(String::as_str), &before.name_for(old)).is_some(),
+                find_name(before.names().map(String::as_str), &before.name_for(old)).is_some(),
                 "--renamed {text}: {old} was no replicated column at the last sync"
             );
             let in_file = node.db.files().map(|files| files.has_field(&definition.name, new)).transpose()?;

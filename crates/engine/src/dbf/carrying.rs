@@ -18,11 +18,11 @@ use crate::{Catalogue, Database, DbError, ErrorKind, FileSettings, Files, Remark
 
 impl Mirrored {
     /// One transaction, which also stores what `work` makes of the state.
-    fn amend(&mut self, work: impl FnOnce(&mut dyn Database, &Folder<'_>, &mut State) -> Result<()>) -> Result<()> {
+    fn amend<T>(&mut self, work: impl FnOnce(&mut dyn Database, &Folder<'_>, &mut State) -> Result<T>) -> Result<T> {
         (&mut self.mirror as &mut dyn Database).transact(Transaction::Write, |mirror| {
             let mut state = State::read(mirror)?;
-            work(mirror, &state.list(&self.path, &self.patience)?, &mut state)?;
-            state.save(mirror)
+            let done = work(mirror, &state.list(&self.path, &self.patience)?, &mut state)?;
+            state.save(mirror).map(|()| done)
         })
     }
 
@@ -51,15 +51,12 @@ impl Mirrored {
             .map_err(classify)
     }
 
-    /// Fails unless the table's index can take any id that its key may be given.
-    pub(super) fn check_room_for_ids(&mut self, table: &Table) -> Result<()> {
-        let (source, state) = (self.open_source(table, Access::Look)?, State::read(&mut self.mirror)?);
-        let mut record = source.file.blank_record();
-        for (_, field) in table.columns.iter().zip(&source.fields).filter(|(column, _)| column.auto_numbered) {
-            source.file.set_value(&mut record, *field, &i64::from(i32::MAX).into(), true)?;
-        }
-        let index = Index::open(&state.list(&self.path, &self.patience)?, &source.file)?;
-        index.map_or(Ok(()), |index| index.unique_keys(&source.file, &record).map(|_| ()))
+    /// Fails unless hubcap may write, and the table can take the ids that it would be given.
+    pub(super) fn check_counter(&mut self, table: &Table) -> Result<()> {
+        let mut state = State::read(&mut self.mirror)?;
+        ensure!(state.writes, "this node only sends");
+        let folder = state.list(&self.path, &self.patience)?;
+        check_room_for_ids(&folder, &Source::open(&folder, table, state.known(&table.name), Access::Look)?)
     }
 
     /// Within a transaction. Says why not, as the error for each of the table's writes.
@@ -89,6 +86,15 @@ impl Mirrored {
         self.held.insert(table.name.clone(), hold.map_err(refusal));
         Ok(())
     }
+}
+
+/// Fails unless the table's index can take any id that its key may be given.
+fn check_room_for_ids(folder: &Folder<'_>, source: &Source) -> Result<()> {
+    let mut record = source.file.blank_record();
+    for (_, field) in source.table.columns.iter().zip(&source.fields).filter(|(column, _)| column.auto_numbered) {
+        source.file.set_value(&mut record, *field, &i64::from(i32::MAX).into(), true)?;
+    }
+    Index::open(folder, &source.file)?.map_or(Ok(()), |index| index.unique_keys(&source.file, &record).map(|_| ()))
 }
 
 /// Scans a table that is locked, unless its files are as they were.
@@ -144,7 +150,7 @@ impl Files for Mirrored {
         })?;
         self.amend(|mirror, folder, state| {
             structure::take_keys(mirror, folder, state, &settings.keys)?;
-            structure::follow(mirror, folder, state, &[], true)
+            structure::follow(mirror, folder, state, &[], true).map(|_| ())
         })
     }
 
@@ -153,7 +159,7 @@ impl Files for Mirrored {
         Ok(file.map_err(classify)?.field_named(field).is_some())
     }
 
-    fn follow_structure(&mut self, renames: &[(String, Rename)]) -> Result<()> {
+    fn follow_structure(&mut self, renames: &[(String, Rename)]) -> Result<bool> {
         self.amend(|mirror, folder, state| structure::follow(mirror, folder, state, renames, false))
     }
 
@@ -177,14 +183,15 @@ impl Files for Mirrored {
             notes.extend(flaws.iter().map(|flaw| format!("table {name}: {flaw}")));
         }
         if thorough || state.writes {
+            let folder = state.list(&self.path, &self.patience)?;
             if table.columns.iter().any(|column| column.auto_numbered)
-                && let Err(why) = self.check_room_for_ids(table)
+                && let Err(why) = check_room_for_ids(&folder, &source)
             {
                 notes
                     .push(format!("table {name} keeps its numbering, and rows that get the same id are held: {why:#}"));
             }
             let code = source.file.description.iter().flat_map(|description| &description.code).join("; ");
-            match Index::open_proven(&state.list(&self.path, &self.patience)?, &source.file) {
+            match Index::open_proven(&folder, &source.file) {
                 Err(why) => notes.push(format!("table {name} only sends, and changes for it are held: {why:#}")),
                 Ok(_) => notes.extend((!code.is_empty()).then(|| format!("hubcap's writes to {name} bypass {code}"))),
             }

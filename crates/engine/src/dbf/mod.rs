@@ -219,7 +219,7 @@ impl Database for Mirrored {
     }
 
     fn sets_counter(&mut self, table: &Table) -> bool {
-        self.writes().unwrap_or(false) && self.check_room_for_ids(table).is_ok()
+        self.check_counter(table).is_ok()
     }
 
     fn next_ids(&mut self, columns: &[(&Table, usize)]) -> Result<Vec<i64>> {

@@ -10,10 +10,11 @@ use itertools::Itertools;
 use super::state::{Known, State};
 use super::{SQL, source};
 use crate::sqlite::{column_definition, declare};
-use crate::{Database, is_own_table};
+use crate::{Catalogue, Database, is_own_table};
 
 /// Each is `TABLE=FIELD,FIELD`.
 pub fn take_keys(mirror: &mut dyn Database, folder: &Folder<'_>, state: &mut State, typed: &[String]) -> Result<()> {
+    let catalogue = if typed.is_empty() { Catalogue::default() } else { mirror.catalogue()? };
     for text in typed {
         let (name, fields) =
             text.split_once('=').with_context(|| format!("--key {text}: write it as TABLE=FIELD,FIELD"))?;
@@ -32,9 +33,10 @@ pub fn take_keys(mirror: &mut dyn Database, folder: &Folder<'_>, state: &mut Sta
         let file = folder.open(name, Access::Look).map_err(super::classify)?;
         ensure!(!key.is_empty(), "--key {text}: name a field");
         key_fields(&file, &key).with_context(|| format!("--key {text}"))?;
-        let (known, mirrored) = (state.known(name), mirror.catalogue()?.table(name).cloned().unwrap_or_default());
+        let (known, mirrored) = (state.known(name), catalogue.table(name));
         let is_successor = |(old, new): (&String, &String)| {
-            old == new || (file.field_named(old).is_none() && mirrored.column_named(new).is_none())
+            old == new
+                || (file.field_named(old).is_none() && mirrored.is_none_or(|table| table.column_named(new).is_none()))
         };
         ensure!(
             !known.is_loaded || (known.key.len() == key.len() && known.key.iter().zip(&key).all(is_successor)),
@@ -59,14 +61,16 @@ fn key_fields(file: &dbf::Table, names: &[String]) -> Result<Vec<usize>> {
     names.iter().map(field).collect()
 }
 
-/// Follows the replicated tables, or else `all`. A replicated one that cannot be read stays as it is.
+/// Follows the replicated tables, or else `all`. A replicated one that cannot be read stays as it is. Says whether any
+/// was redefined.
 pub fn follow(
     mirror: &mut dyn Database,
     folder: &Folder<'_>,
     state: &mut State,
     renames: &[(String, Rename)],
     all: bool,
-) -> Result<()> {
+) -> Result<bool> {
+    let mut has_redefined = false;
     let names =
         state.tables.keys().map(String::as_str).chain(folder.tables()).unique().map(str::to_owned).collect_vec();
     for name in names.iter().filter(|name| !is_own_table(name)) {
@@ -81,6 +85,7 @@ pub fn follow(
             Ok((file, table)) => {
                 if file.signature() != known.signature {
                     redefine(mirror, &table, &renames, known)?;
+                    has_redefined = true;
                 }
                 (known.signature, known.is_contained, known.obstacle) =
                     (file.signature(), file.description.is_some(), None);
@@ -99,7 +104,7 @@ pub fn follow(
             state.tables.remove(name);
         }
     }
-    Ok(())
+    Ok(has_redefined)
 }
 
 fn read(folder: &Folder<'_>, name: &str, renames: &[&Rename], known: &mut Known) -> Result<(dbf::Table, Table)> {
@@ -178,7 +183,7 @@ fn redefine(mirror: &mut dyn Database, table: &Table, renames: &[&Rename], known
     let old = mirror.catalogue()?.table(&table.name).cloned().unwrap_or_default();
     let value = |(at, column): (usize, &Column)| {
         let in_key = table.primary_key.iter().position(|part| *part == at).and_then(|nth| old.primary_key.get(nth));
-        let mut former = renames.iter().filter(|(_, new)| new.eq_ignore_ascii_case(&column.name));
+        let mut former = renames.iter().filter(|(_, new)| table.column_named(new) == Some(at));
         let earlier = old
             .column_named(&column.name)
             .or(in_key.copied())

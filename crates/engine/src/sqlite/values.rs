@@ -76,13 +76,12 @@ pub fn read_only(connection: &Connection, query: &ReadOnly<'_>, sink: RowSink<'_
     query.check(statement.parameter_count(), statement.readonly() && statement.column_count() > 0)?;
     let names = statement.column_names().map(str::to_owned).collect();
     // Only a column converts text that it is compared with, so what spells a number exactly is bound as one.
-    let unconverted = compared_unconverted(connection, query.sql)?;
     let typed = |(text, parameter): (&String, i64)| {
         let mut numbers = [text.parse().map(Value::Int).ok(), text.parse().map(Value::Real).ok()].into_iter().flatten();
         let exact = numbers.find(|number| number.to_string() == *text && number.to_decimal().is_some());
         let is_ambiguous = exact.is_none() && text.contains('.') && text.parse::<f64>().is_ok();
         anyhow::ensure!(
-            !(is_ambiguous && unconverted.contains(&parameter)),
+            !(is_ambiguous && compared_unconverted(connection, query.sql)?.contains(&parameter)),
             "{text} could be a number or text there; write CAST(? AS REAL) or CAST(? AS TEXT) in the query"
         );
         Ok(exact.unwrap_or_else(|| text.as_str().into()))

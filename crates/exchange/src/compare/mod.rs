@@ -85,7 +85,7 @@ pub fn conclude(
         let fields = places.filter_map(|(name, place)| Some((replicated.field_named(name)?, place))).collect_vec();
         let compared = fields.iter().map(|field| field.0).collect_vec();
         let hides_drafts = purpose != Purpose::Fill;
-        let stood = baseline::rows_that_stood(rest, table)?.filter(|_| purpose == Purpose::Unlogged);
+        let stood = if purpose == Purpose::Unlogged { baseline::rows_that_stood(rest, table)? } else { None };
         let judge = Judge {
             table,
             reply,
