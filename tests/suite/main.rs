@@ -43,13 +43,15 @@ fn main() {
     let mut trials = Vec::new();
     for engine in ENGINES {
         let is_second_version = [Engine::POSTGRES_NEW.name, Engine::MYSQL.name].contains(&engine.name);
-        trials.extend(trials_of(engine.name, &[*engine], conformance::CORE, false));
-        trials.extend(trials_of(
-            engine.name,
-            &[*engine],
-            &[conformance::REST, &[simulation::CASES]].concat(),
-            is_second_version,
-        ));
+        // MySQL differs from MariaDB far more than one PostgreSQL from another.
+        for (cases, is_extra) in [
+            (conformance::CORE, engine.name == Engine::POSTGRES_NEW.name),
+            (conformance::CRASHES, is_second_version),
+            (&[simulation::CASES], is_second_version),
+            (conformance::REST, engine.dialect != Dialect::Sqlite),
+        ] {
+            trials.extend(trials_of(engine.name, &[*engine], cases, is_extra));
+        }
         let own = match engine.dialect {
             Dialect::Sqlite => sqlite::ALL,
             Dialect::Postgres => &[servers::CASES, servers::connections::CASES, TRANSPORTS, servers::postgres::CASES],
@@ -61,10 +63,10 @@ fn main() {
     trials.extend(trials_of(
         "mixed",
         MIXED,
-        &[conformance::CORE, &[simulation::CASES, servers::mixed::CASES]].concat(),
+        &[conformance::CORE, conformance::REST, &[simulation::CASES, servers::mixed::CASES]].concat(),
         false,
     ));
-    trials.extend(trials_of("mixed", MIXED, conformance::REST, true));
+    trials.extend(trials_of("mixed", MIXED, conformance::CRASHES, true));
     trials.push(trial("torture", MIXED, &("a_bank_survives_faults", torture::a_bank_survives_faults)));
     let lanes: Case = ("ranges_and_lanes_spend_few_ids", servers::mixed::ranges_and_lanes_spend_few_ids);
     trials.push(trial("mixed", &[Engine::POSTGRES, Engine::MARIADB, Engine::MYSQL], &lanes));

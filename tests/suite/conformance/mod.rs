@@ -35,9 +35,12 @@ pub const CORE: &[&[crate::Case]] = &[
     remote::CASES,
 ];
 
+/// What leans on its transactions and locks.
+pub const CRASHES: &[&[crate::Case]] = &[crashes::CASES];
+
+/// What is mostly the same logic on every engine.
 pub const REST: &[&[crate::Case]] = &[
     files::CASES,
-    crashes::CASES,
     reviewing::CASES,
     admission::CASES,
     tables::CASES,

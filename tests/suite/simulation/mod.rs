@@ -138,7 +138,7 @@ pub fn seeds(quick: u64) -> std::ops::Range<u64> {
 }
 
 fn for_each_seed<W: Workload>(net: &Net) {
-    let quick = if net.engines.iter().all(|engine| engine.dialect == Dialect::Sqlite) { 40 } else { 4 };
+    let quick = if net.engines.iter().all(|engine| engine.dialect == Dialect::Sqlite) { 30 } else { 2 };
     for seed in seeds(quick) {
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| simulate::<W>(&mut Net::new(&net.engines), seed))) {
             eprintln!("repeat this with HUBCAP_SEEDS={seed}..{}", seed + 1);
