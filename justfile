@@ -6,7 +6,7 @@ default:
 demo:
     cargo run --release -- demo
 
-# Runs every test, or those whose name has FILTER.
+# Runs the tests, or those whose name has FILTER.
 test *FILTER:
     tests/run {{ if FILTER == "" { "" } else { "--test suite -- " + FILTER } }}
 
